@@ -174,8 +174,7 @@ def test_prepared_data_names_the_settings_that_it_keeps_and_leaves_the_others_fr
 
 
 def test_a_folder_of_format_1_opens_as_it_is_and_resumes_its_runs(tiny_source, tmp_path, empty_cache):
-    """Never write `format_1` again: it stands for the folders, and the runs, that users have."""
-    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "old")
+    folder = shutil.copytree(Path(__file__).parents[1] / "released" / "1" / "prepared", tmp_path / "old")
     manifest = json.loads((folder / "store.json").read_text())
     # The bytes of the tiny tokenizer's file depend on the library that writes it.
     manifest["vocabulary"] = key_of(

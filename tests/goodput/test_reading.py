@@ -76,7 +76,7 @@ def test_lines_read_together_equal_lines_read_alone(tmp_path, monkeypatch):
 
 
 def test_a_released_run_is_read():
-    run = Path(__file__).parents[1] / "data" / "released_run" / "run"
+    run = Path(__file__).parents[1] / "released" / "1" / "run"
     events = [json.loads(line) for line in next((run / "events").iterdir()).read_text().splitlines()]
     account = goodput.read(run).account()
     assert account.seconds == pytest.approx(events[-1]["timestamp"] - events[0]["timestamp"], abs=1e-5)

@@ -12,7 +12,7 @@ from headway import cli
 from headway.report import tails
 from tests.made_up_runs import START, append, metrics_line, write_record, write_run, write_worker
 
-RELEASED = Path(__file__).parents[1] / "data" / "released_run" / "run"
+RELEASED = Path(__file__).parents[1] / "released" / "1" / "run"
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from headway import cli
 from tests.runs import Run, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("compiled_once")
-FROZEN = Path(__file__).parents[1] / "data" / "released_run"
+FROZEN = Path(__file__).parents[1] / "released" / "1"
 # What that release gave when it resumed the run.
 LOSSES = [6.252136707305908, 5.4788432121276855, 4.611443996429443, 4.180680274963379, 3.5298643112182617]
 
