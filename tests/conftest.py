@@ -1,5 +1,6 @@
-"""What every test shares: four CPU devices, private caches and seeded property tests."""
+"""What every test shares: four CPU devices, a quick compiler, private caches and seeded property tests."""
 
+import gc
 import os
 import shutil
 import sys
@@ -9,6 +10,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.compiler import compile_quickly
+
+compile_quickly()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # TRL would report each trainer that a test makes to the Hub.
@@ -24,6 +28,8 @@ def pytest_collection_finish():
         from headway.bringup.reference import settle_mkl
 
         settle_mkl()
+    # Tracing sets off many collections, and each full one would walk all of PyTorch and transformers.
+    gc.freeze()
 
 
 def pytest_unconfigure():
