@@ -13,8 +13,9 @@ BUILD_INPUTS = pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -
 export FRAMEWORK := all
 # pip hides the build's warning that there is no compiler.
 SAY_IF_UNBUILT = -c "from headway import native; native.is_available() or print('warning:', native.status())"
+CONDA = micromamba create --yes --quiet -c conda-forge --prefix
 
-.PHONY: demo install test lint test-pinned test-newest test-slow test-builds gpu
+.PHONY: demo install test lint test-pinned test-newest test-slow test-builds test-installs test-serving gpu
 
 demo: .venv/.base
 	.venv/bin/python examples/demo.py
@@ -35,7 +36,7 @@ test-pinned: install
 # The newest JAX needs Python 3.12. This environment has only the `test` extra, so the tests that need more skip, in CI too.
 test-newest:
 ifeq ($(NEWER_PYTHON),)
-	@echo "No Python 3.12 or later was found, so the tests do not run on the newest JAX."
+	@echo "No Python from 3.12 to 3.14 was found, so the tests do not run on the newest JAX."
 else
 	$(MAKE) .venv-newest/.development
 	CI= .venv-newest/bin/python $(PYTEST) -m "not slow" $(NEWEST_TESTS)
@@ -48,6 +49,17 @@ test-slow: install
 test-builds: install
 	.venv/bin/python -m pytest tests/test_builds.py -m slow -rP
 
+# Fine-tune from the wheel, the source archive and a git URL, each on the oldest and the newest Python and JAX.
+# uv downloads a Python that is missing, unless micromamba has made one.
+test-installs: install
+	test -d .venv-python || ! command -v micromamba || $(CONDA) ./.venv-python "python=3.14=*_cp314"
+	PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.venv-python/bin" pytest tests/test_installs.py -rP
+
+# Serve exports with llama.cpp and Ollama. Later packages of llama.cpp lack its converter.
+test-serving: install
+	test -d .venv-serving || $(CONDA) ./.venv-serving "llama.cpp=8646=cpu*" "ollama=0.24=cpu*"
+	PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.venv-serving/bin" pytest tests/test_serving.py
+
 # On a machine with an NVIDIA GPU: test the ops and the step there, then time it. No model is downloaded.
 gpu: install
 	.venv/bin/python -c "import jax; jax.devices('gpu')" 2>/dev/null || .venv/bin/pip install -c constraints.txt "jax[cuda13]"
@@ -55,7 +67,7 @@ gpu: install
 	.venv/bin/python -m benchmarks.accelerator
 
 .venv/bin/python:
-	@test -n "$(PYTHON)" || { echo "Headway needs Python 3.11 or later, with venv. Install it, or set PYTHON."; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Headway needs Python 3.11 to 3.14, with venv. Install it, or set PYTHON."; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.base: $(BUILD_INPUTS) | .venv/bin/python
