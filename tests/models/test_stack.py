@@ -1,9 +1,13 @@
+import re
+from dataclasses import dataclass, replace
+
 import jax
 import numpy as np
 import pytest
 
-from headway import models, ops
-from headway.ops.backend import loops_are_slow
+from headway import models, ops, params
+from headway.layers import Layer, Linear
+from headway.ops.backend import loops_are_slow, runs_natively
 from tests import tiny
 
 TOKENS = np.random.default_rng(0).integers(5, tiny.VOCAB_SIZE, 24, dtype=np.int32)
@@ -103,12 +107,46 @@ def test_remat_recomputes_and_changes_no_gradient():
         jax.tree.map(assert_close, gradient(remat), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("remat", "unrolled"), [("none", True), ("full", False)])
-def test_layers_are_unrolled_where_loops_are_slow_but_never_under_remat(remat, unrolled):
+def test_layers_are_unrolled_where_loops_are_slow_but_never_under_remat(remat, unrolled, dtype):
     model, weights = tiny.random_model(tiny.llama_config())
-    traced = jax.make_jaxpr(lambda: models.forward(model, weights, *row(24), dtype="bfloat16", remat=remat))()
+    traced = jax.make_jaxpr(lambda: models.forward(model, weights, *row(24), dtype=dtype, remat=remat))()
     (scan,) = (equation for equation in traced.eqns if equation.primitive.name == "scan")
-    assert (scan.params["unroll"] != 1) == (unrolled and loops_are_slow("bfloat16"))
+    assert (scan.params["unroll"] != 1) == (unrolled and loops_are_slow(dtype))
+
+
+@dataclass(frozen=True)
+class Meddling(Layer):
+    """Uses one matrix plainly, doubled, under a remat of its own, and without its layer."""
+
+    linear: Linear
+
+    def __call__(self, weights, x, scope):
+        weight = weights["mix.weight"]
+        x = self.linear(weights, x) + self.linear({**weights, "mix.weight": 2 * weight}, x)
+        return jax.checkpoint(self.linear)(weights, x) + x @ weight.T
+
+
+@pytest.mark.skipif(not runs_natively("linear"), reason="needs the CPU's kernel of linear")
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_a_matrix_is_read_in_its_stack_and_gets_its_gradient_whatever_a_layer_does_with_it(remat):
+    llama = models.describe(tiny.llama_config(), "tiny")
+    model = replace(llama, blocks=(Meddling(Linear("mix", 32, 32)),) * 3)
+    weights = params.initialize(model.params, jax.random.key(0))
+
+    def ours(weights):
+        return models.forward(model, weights, *row(24), dtype="float32", remat=remat)[0]
+
+    def by_hand(weights):
+        x = weights["model.embed_tokens.weight"][TOKENS[None]]
+        for weight in weights["model.layers.0-2.mix.weight"]:
+            x = 6 * x @ weight.T @ weight.T
+        return x / ((x**2).mean(-1, keepdims=True) + 1e-5) ** 0.5 * weights["model.norm.weight"]
+
+    found, expected = (jax.jit(jax.grad(lambda it, f=f: (f(it) ** 3).sum())) for f in (ours, by_hand))
+    jax.tree.map(assert_close, found(weights), expected(weights))
+    assert re.search(r"@headway_linear\(.*tensor<3x32x32xf32>", found.lower(weights).as_text())
 
 
 def test_a_capped_head_of_an_odd_vocabulary_gives_the_loss_of_its_own_logits():

@@ -1,14 +1,20 @@
-"""Records that stand for a frozen weight: held in eight bits, left in its stack, or with a low-rank adapter."""
+"""Records that stand for a weight: frozen in eight bits, left in its stack, or with a low-rank adapter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from headway import ops
+from headway.ops.cpu.linear import linear_in_stack
+from headway.ops.varying import varying_alike
+
+# After a matrix's name, the name of its `InStack`. A layer that reads the matrix itself still finds an array.
+IN_STACK = ".in_stack"
 
 
 class Packed(NamedTuple):
@@ -18,10 +24,12 @@ class Packed(NamedTuple):
 
 
 class InStack(NamedTuple):
-    """A layer's matrix, which a grouped product reads where it lies. XLA would first copy it out."""
+    """A layer's matrix, which the CPU's kernel reads where it lies. XLA would first copy it out."""
 
     stack: Float[Array, "layers outputs inputs"]
     layer: Int[Array, ""]
+    # The same matrix apart, which takes the gradient.
+    weight: Float[Array, "outputs inputs"]
 
 
 @jax.tree_util.register_dataclass
@@ -44,18 +52,21 @@ def multiply(x: Array, weight: Any, product: Callable[[Array, Any], Array] = ops
         # Or every layer's widened weight would wait for the backward pass.
         return jax.checkpoint(lambda x, held: product(x, held.dequantize(x.dtype)))(x, weight.weight)
     if isinstance(weight, InStack):
-        rows = x.reshape(-1, x.shape[-1])
-        sizes = jnp.where(jnp.arange(len(weight.stack)) == weight.layer, len(rows), 0)
-        return ops.grouped_linear(rows, weight.stack, sizes).reshape(*x.shape[:-1], -1)
+        sizes = jnp.where(np.arange(len(weight.stack)) == weight.layer, x.size // x.shape[-1], 0)
+        return linear_in_stack(*varying_alike(x, weight.weight, weight.stack, sizes))
     return product(x, weight)
+
+
+def where_it_lies(weights: Mapping[str, Any], name: str) -> Any:
+    """That weight, in its stack if it has one and no layer has changed it on the way here."""
+    weight, place = weights[name], weights.get(name + IN_STACK)
+    if place is None or place.weight is not base_of(weight):
+        return weight
+    return replace(weight, base=place) if isinstance(weight, Adapted) else place
 
 
 def base_of(weight: Any) -> Any:
     return weight.base if isinstance(weight, Adapted) else weight
-
-
-def with_base(weight: Any, base: Any) -> Any:
-    return replace(weight, base=base) if isinstance(weight, Adapted) else base
 
 
 def as_array(weight: Any) -> Array:

@@ -7,7 +7,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from headway import ops, sharding
-from headway.layers.frozen import multiply
+from headway.layers.frozen import multiply, where_it_lies
 from headway.layers.layer import Layer, Weights
 from headway.layers.scope import Scope
 from headway.params import Constant, Param, Part, Stored
@@ -48,7 +48,7 @@ class Linear(Layer):
     def __call__(
         self, weights: Weights, x: Float[Array, "... inputs"], scope: Scope | None = None
     ) -> Float[Array, "... outputs"]:
-        weight = weights[f"{self.name}.weight"]
+        weight = where_it_lies(weights, f"{self.name}.weight")
         if isinstance(weight, Columns):
             columns = ops.linear(sharding.gather(x, "stream", 1), weight.weight)
             output = sharding.exchange(columns, "stream", 1, -1)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -14,12 +15,13 @@ from headway import ops, sharding
 from headway.config.settings import Remat
 from headway.layers import Layer, Linear, Scope, Weights
 from headway.layers.block import Stream
-from headway.layers.frozen import InStack, as_array, base_of, with_base
+from headway.layers.frozen import IN_STACK, InStack, as_array, base_of
 from headway.layers.linear import PRODUCT
 from headway.layers.scope import example_lengths
 from headway.models.model import Model
 from headway.models.pipeline import run_pipeline
 from headway.ops.backend import loops_are_slow, runs_natively
+from headway.ops.cpu.calls import is_on_one_device
 from headway.sharding import place
 from headway.sharding.shards import fetch, gathered_again, own_layers
 
@@ -151,7 +153,7 @@ def _run_blocks(
         angles = dict(zip(model.ropes, context.angles, strict=True))
         scope = Scope(context.positions, context.segments, angles, rows=context.row_segments)
         scope.outputs, scope.shared = OrderedDict() if traced else None, dict(context.shared)
-        x = block(fetch(own), x, scope)
+        x = block(_with_places(fetch(own)), x, scope)
         if scope.outputs is not None:
             scope.outputs[""] = x
         added = {name: value for name, value in scope.shared.items() if name not in context.shared}
@@ -184,40 +186,43 @@ def _run_blocks(
         else:
             # With remat a loop is needed: unrolled, XLA runs each recomputation early or drops it.
             unroll = remat == "none" and loops_are_slow(x.dtype)
-            members = zip(segment.period, stacks, owns, strict=True)
-            left = [_left_in_stacks(model, block, layers, own) for block, layers, own in members]
+            whole = [_left_in_stacks(block, own) for block, own in zip(segment.period, owns, strict=True)]
             scanned = own_layers(owns, staged=False), given
-            x, (added, results) = _scan(partial(repeat, context), x, scanned, left, unroll)
+            x, (added, results) = _scan(partial(repeat, context), x, scanned, whole, segment.repeats, unroll)
             added = jax.tree.map(lambda repeated: repeated[-1], added)
         context = context._replace(shared=context.shared | added)
         gathered.update(zip(stacks, results, strict=True))
     return x, gathered
 
 
-def _left_in_stacks(model: Model, block: Layer, layers: range, own: Weights) -> dict[str, Array]:
-    """The frozen matrices that the CPU's kernel can take whole. A loop would hold a float32 copy of them all."""
-    params, prefix = model.params, model.stack_name(layers)
+def _left_in_stacks(block: Layer, own: Weights) -> dict[str, Array]:
+    """The matrices that the CPU's kernel can take whole."""
     names = (f"{layer.name}.weight" for layer in block.walk() if type(layer) is Linear)
-    stacks = {name: base_of(own[name]) for name in names if params[f"{prefix}.{name}"].fixed_as}
-    return {name: it for name, it in stacks.items() if isinstance(it, Array) and runs_natively("linear", it)}
+    stacks = {name: base_of(own.get(name)) for name in names}
+    return {
+        name + IN_STACK: jax.lax.stop_gradient(it)
+        for name, it in stacks.items()
+        if isinstance(it, Array) and runs_natively("linear", it) and is_on_one_device(it)
+    }
 
 
-def _scan(repeat: Callable, x: Stream, scanned: Any, whole: list[dict[str, Array]], unroll: bool) -> Any:
-    """Of the stacks in `whole`, each repeat is given the number of its layer."""
+def _scan(repeat: Callable, x: Stream, scanned: Any, whole: list[Weights], repeats: int, unroll: bool) -> Any:
+    """Beside its own weights, each repeat gets the stacks in `whole` with the number of its layer."""
 
-    def changed(owns: list[Weights], base: Callable[[Array, Any], Any]) -> list[Weights]:
-        return [
-            {
-                **own,
-                **{name: with_base(own[name], base(it, base_of(own[name]))) for name, it in stacks.items()},
-            }
-            for own, stacks in zip(owns, whole, strict=True)
-        ]
+    def once(x: Stream, sliced: Any) -> Any:
+        (owns, given), layer = sliced
+        places = ({name: (stack, layer) for name, stack in stacks.items()} for stacks in whole)
+        return repeat(x, ([own | more for own, more in zip(owns, places, strict=True)], given))
 
-    numbered = changed(scanned[0], lambda stack, _: jnp.arange(len(stack))), scanned[1]
-    return jax.lax.scan(
-        lambda x, own: repeat(x, (changed(own[0], InStack), own[1])), x, numbered, unroll=unroll
-    )
+    return jax.lax.scan(once, x, (scanned, np.arange(repeats, dtype=np.int32)), unroll=unroll)
+
+
+def _with_places(own: Weights) -> Weights:
+    """Inside any remat, where a place and its matrix can still be told to be the same array."""
+    return {
+        name: InStack(*it, base_of(own[name.removesuffix(IN_STACK)])) if name.endswith(IN_STACK) else it
+        for name, it in own.items()
+    }
 
 
 def _rematerialised(function: Callable, remat: Remat, weights: Weights) -> Callable:

@@ -88,12 +88,13 @@ def has_fast_bfloat16() -> bool:
 def loops_are_slow(dtype: DTypeLike) -> bool:
     """Whether a scan pays dearly for each value of this type that it keeps for the backward pass.
 
-    XLA's CPU compiler holds such a stack of bfloat16 values in float32, and converts it on the way in and out.
-    A GPU copies each to and from its stack. Several GPUs need the loop, to gather one layer's weights at a time.
+    A CPU or GPU copies each to and from its stack, and XLA's CPU compiler holds a stack of bfloat16 values in
+    float32. Several devices need the loop, to gather one layer's weights at a time.
     """
-    if target_platform() == "gpu":
-        return jax.sharding.get_abstract_mesh().size <= 1
-    return target_platform() == "cpu" and jax.numpy.dtype(dtype) == "bfloat16"
+    platform = target_platform()
+    if platform == "cpu" and jax.numpy.dtype(dtype) == "bfloat16":
+        return True
+    return platform in ("cpu", "gpu") and jax.sharding.get_abstract_mesh().size <= 1
 
 
 def runs_natively(op: str, *arrays: jax.Array | jax.ShapeDtypeStruct, others: Any = ()) -> bool:

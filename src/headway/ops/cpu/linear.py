@@ -24,7 +24,8 @@ def _narrowed(weight: Array, x: Array) -> Array:
 
 def _linear_backward(kept: tuple[Array, Array], d_y: Array) -> tuple[Array, ...]:
     def local(d_y: Array, x: Array, narrowed: Array) -> tuple[Arrays, Arrays]:
-        d_x, d_weight = _differentiate(flat(d_y), flat(x), narrowed[None], _one_group(x), weight.dtype)
+        sizes = _one_group(x)
+        d_x, d_weight = _differentiate(flat(d_y), flat(x), narrowed[None], sizes, sizes, weight.dtype)
         return [d_x.reshape(x.shape)], [d_weight[0]]
 
     x, weight = kept
@@ -41,10 +42,27 @@ def grouped_linear(x: Array, weight: Array, sizes: Array) -> Array:
 
 def _grouped_backward(kept: Arrays, d_y: Array) -> tuple[Array, Array, None]:
     x, weight, sizes = kept
-    return *_differentiate(d_y, x, weight, sizes, weight.dtype), None
+    return *_differentiate(d_y, x, weight, sizes, sizes, weight.dtype), None
 
 
 grouped_linear.defvjp(lambda *inputs: (grouped_linear(*inputs), inputs), _grouped_backward)
+
+
+@jax.custom_vjp
+def linear_in_stack(x: Array, weight: Array, stack: Array, sizes: Array) -> Array:
+    """`weight` is the one layer of `stack` that `sizes` gives rows to. It is never read, and gets the gradient."""
+    return _multiply(flat(x), stack, sizes).reshape(*x.shape[:-1], -1)
+
+
+def _in_stack_backward(kept: Arrays, d_y: Array) -> tuple[Array, Array, None, None]:
+    x, stack, sizes = kept
+    d_x, d_weight = _differentiate(flat(d_y), flat(x), stack, sizes, _one_group(x), stack.dtype)
+    return d_x.reshape(x.shape), d_weight[0], None, None
+
+
+linear_in_stack.defvjp(
+    lambda x, weight, *place: (linear_in_stack(x, weight, *place), (x, *place)), _in_stack_backward
+)
 
 
 def _one_group(x: Array) -> Array:
@@ -56,9 +74,10 @@ def _multiply(x: Array, weight: Array, sizes: Array) -> Array:
 
 
 def _differentiate(
-    d_y: Array, x: Array, weight: Array, sizes: Array, d_weight_type: DTypeLike
+    d_y: Array, x: Array, weight: Array, sizes: Array, d_weight_sizes: Array, d_weight_type: DTypeLike
 ) -> tuple[Array, Array]:
     """Two calls, so that XLA drops the second where the weight is frozen."""
     (d_x,) = call("linear_input_gradient", [d_y, weight, sizes], [like(x)])
-    (d_weight,) = call("linear_weight_gradient", [d_y, x, sizes], [(weight.shape, d_weight_type)])
+    shape = len(d_weight_sizes), *weight.shape[1:]
+    (d_weight,) = call("linear_weight_gradient", [d_y, x, d_weight_sizes], [(shape, d_weight_type)])
     return d_x, d_weight
