@@ -25,6 +25,17 @@ class InputError(HeadwayError):
     exit_status = 2
 
 
+class LaterVersion(InputError):
+    """What a later release stored may mean something else, so none of it is read."""
+
+
+def refuse_later(stored: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise LaterVersion(
+            f"{stored} has format version {version}, and this Headway reads up to {newest}. Upgrade Headway."
+        )
+
+
 class Interrupted(HeadwayError):
     """A signal stopped a run, after its state was saved."""
 

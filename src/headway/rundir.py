@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from headway import assignment
-from headway.config import Config
-from headway.config.loading import to_toml, validate
-from headway.errors import HeadwayError, InputError
+from headway.errors import HeadwayError, InputError, refuse_later
 from headway.shelf import Shelf, cause
+
+if TYPE_CHECKING:  # Pydantic would take much of the time that `headway status` has.
+    from headway.config import Config
 
 FORMAT_VERSION = 2
 LONGEST_LINE = 2**16
@@ -64,7 +65,7 @@ class Outcome:
     model: Path
 
 
-def saved_settings(config: Config) -> dict[str, Any]:
+def saved_settings(config: "Config") -> dict[str, Any]:
     """Without `train.out`, so that a moved or copied run still means itself."""
     return config.replace({"train.out": None}).model_dump(mode="json", exclude_none=True)
 
@@ -81,7 +82,7 @@ class RunFolder:
         self.model = path / "model"
 
     @classmethod
-    def for_training(cls, config: Config) -> Self:
+    def for_training(cls, config: "Config") -> Self:
         """The folder of `train.out`, unless a run there would lose its checkpoints or change its inputs."""
         out = config.train.out
         assert out is not None
@@ -188,19 +189,16 @@ class RunFolder:
             )
         try:
             fields = json.loads(self.record_file.read_bytes())
-            version = fields.pop("format_version")
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.record_file} has format version {version}, and this Headway reads up to "
-                    f"{FORMAT_VERSION}. Upgrade Headway."
-                )
+            refuse_later(self.record_file, fields.pop("format_version"), FORMAT_VERSION)
             return Record(**fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self.record_file} is damaged, or not Headway's ({error}). Restore it, or choose another folder."
             ) from None
 
-    def read_config(self) -> Config:
+    def read_config(self) -> "Config":
+        from headway.config.loading import validate
+
         return validate(self.read_record().settings, str(self.record_file))
 
     def started_as(self, record: Record) -> bool:
@@ -215,6 +213,8 @@ class RunFolder:
         self._replace(self.record_file, json.dumps(fields, indent=2) + "\n")
 
     def write_config(self) -> None:
+        from headway.config.loading import to_toml
+
         self._replace(self.config_file, to_toml(self.read_config()))
 
     def write_reference(self, content: bytes) -> None:

@@ -18,7 +18,7 @@ def restore(folder: RunFolder, step: int, like: Any) -> Any:
 
 
 def read_index(folder: RunFolder, step: int) -> dict[str, Any]:
-    """Empty for a step that Headway 0.1 saved."""
+    """Empty for a step of a run folder of version 1."""
     with _explaining(folder, step) as shelf:
         return {} if steps.has_no_index(shelf, step) else steps.read_index(shelf, step)
 

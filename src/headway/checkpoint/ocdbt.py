@@ -1,4 +1,4 @@
-"""Steps that Headway 0.1 saved, in Orbax's OCDBT layout. They have no checksums."""
+"""The steps of a run folder of version 1, in Orbax's OCDBT layout. They have no checksums."""
 
 import logging
 import sys
@@ -32,7 +32,7 @@ _silence_echoes()
 def read(folder: str, like: Any) -> Any:
     if "://" in folder:
         raise InputError(
-            f"{folder} was saved by Headway 0.1, and is read only from a disk. Copy it back to one."
+            f"{folder} is in an older layout, which is read only from a disk. Copy it back to one."
         )
     wanted = by_name(like)
     arguments = ocp.args.PyTreeRestore(

@@ -5,15 +5,18 @@ from contextlib import suppress
 
 from headway.checkpoint import steps
 from headway.checkpoint.chunks import Damaged
-from headway.errors import InputError
+from headway.errors import InputError, refuse_later
 from headway.shelf import Shelf
 
 FILE = "headway-run.json"
+VERSION = 1
 
 
 def of(shelf: Shelf) -> str | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        return json.loads(shelf.read(FILE))["run"]
+        fields = json.loads(shelf.read(FILE))
+        refuse_later(shelf.path(FILE), fields["version"], VERSION)
+        return fields["run"]
     # Steps that were moved here by hand.
     for step in shelf.steps():
         with suppress(Damaged):
@@ -22,7 +25,7 @@ def of(shelf: Shelf) -> str | None:
 
 
 def claim(shelf: Shelf, run: str) -> None:
-    shelf.write(FILE, json.dumps({"version": 1, "run": run}).encode())
+    shelf.write(FILE, json.dumps({"version": VERSION, "run": run}).encode())
 
 
 def refuse_anothers(shelf: Shelf, run: str) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from headway.checkpoint import chunks
 from headway.checkpoint.chunks import Box, Damaged, Offer
-from headway.errors import HeadwayError, InputError
+from headway.errors import HeadwayError, refuse_later
 from headway.shelf import COMMIT_FILE, Away, Shelf, cause
 
 VERSION = 1
@@ -120,22 +120,17 @@ def read(shelf: Shelf, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def has_no_index(shelf: Shelf, step: int) -> bool:
-    """Whether Headway 0.1 saved it."""
+    """Whether it is of a run folder of version 1."""
     return INDEX not in shelf.names(str(step)) and "manifest.ocdbt" in shelf.names(f"{step}/{ITEM}")
 
 
 def read_index(shelf: Shelf, step: int) -> dict[str, Any]:
     try:
         index = json.loads(_read(shelf, step, INDEX))
-        version, expected = index.pop("version"), index.pop("checksum")
-        is_later = version > VERSION
+        refuse_later(shelf.path(step), index.pop("version"), VERSION)
+        expected = index.pop("checksum")
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Damaged(f"{INDEX} is garbled") from None
-    if is_later:
-        raise InputError(
-            f"{shelf.path(step)} has format version {version}, and this Headway reads up to {VERSION}. "
-            "Upgrade Headway."
-        )
     if _seal(index) != expected:
         raise Damaged(f"{INDEX} does not match its checksum")
     return index

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from headway.errors import InputError
+from headway.errors import refuse_later
 from headway.events import VERSION
 
 START, END, ABORT, PROGRESS = range(4)
@@ -93,11 +93,8 @@ class Parser:
         if not is_event(event):
             self.unreadable += 1
             return []
-        if isinstance(version := event.get("version"), int) and version > VERSION:
-            raise InputError(
-                f"{self.source} has events of version {version}, and this Headway reads up to {VERSION}. "
-                "Upgrade Headway."
-            )
+        if isinstance(version := event.get("version"), int):
+            refuse_later(self.source, version, VERSION)
         time, name = round(float(event["timestamp"]), 6), event["event"]
         self.first, self.last = min(self.first, time), max(self.last, time)
         if name in _ACTIONS:

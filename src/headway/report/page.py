@@ -14,7 +14,7 @@ import jinja2
 import numpy as np
 
 from headway import goodput
-from headway.errors import InputError
+from headway.errors import InputError, LaterVersion
 from headway.exporters.settings import without_credentials
 from headway.goodput.ledger import Ledger
 from headway.goodput.results import KINDS, Account, Advice
@@ -87,6 +87,8 @@ def _read_run(path: Path, name: str) -> Run:
     account = ledger.account()
     try:
         status = read_status(path)
+    except LaterVersion:
+        raise
     except InputError:  # A single file, or another program's log.
         status = Status(
             str(path), "running" if ledger.running else ledger.outcome or "ended", ledger.step or 0

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from headway.errors import InputError
+from headway import events, rundir
+from headway.errors import InputError, refuse_later
 from headway.exporters.settings import shown_settings, without_credentials
 from headway.goodput.liveness import is_alive
 from headway.report.tails import first_record, records_from_the_end
@@ -54,6 +55,9 @@ def read_status(run: Path) -> Status:
     if not (record or supervisor or logs):
         found = "holds no run.json and no event log" if os.path.isdir(run) else "is not a folder"  # noqa: PTH112
         raise InputError(f"{run} is not a run: it {found}. Give the --out folder of `train` or `supervise`.")
+    _check_version(run / "run.json", record.get("format_version"), rundir.FORMAT_VERSION)
+    for path, start in logs:
+        _check_version(path, start.get("version"), events.VERSION)
     status = Status(str(run), steps=record.get("steps"), settings=shown_settings(run))
     status.best, status.stopped_early, status.branch = map(record.get, ("best", "stopped_early", "branch"))
     _add_events(status, logs)
@@ -93,6 +97,12 @@ def logs_newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
         and "role" not in start
     ]
     return sorted(logs, key=lambda log: log[1]["timestamp"], reverse=True)
+
+
+def _check_version(path: Path, version: object, newest: int) -> None:
+    """A program of the user's own may have written the file, with no version."""
+    if isinstance(version, int):
+        refuse_later(path, version, newest)
 
 
 def _add_events(status: Status, logs: list[tuple[Path, dict[str, Any]]]) -> None:
