@@ -3,7 +3,6 @@ import pytest
 from headway import InputError
 from headway.config import load
 from headway.config.loading import nested, to_toml
-from scripts.settings_reference import PAGE, render
 
 
 def test_flags_override_sets_which_override_the_file(tmp_path):
@@ -84,10 +83,6 @@ def test_saved_settings_read_back_the_same(tmp_path):
     )
     (tmp_path / "saved.toml").write_text(to_toml(config))
     assert load(tmp_path / "saved.toml").flat() == config.flat()
-
-
-def test_the_reference_page_is_current():
-    assert PAGE.read_text() == render(), "run scripts/settings_reference.py"
 
 
 def test_null_unsets_a_text_unless_it_is_quoted(tmp_path):

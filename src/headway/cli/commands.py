@@ -52,7 +52,7 @@ def train(
     from_
         RUN, RUN:STEP or RUN:best. Start from that run's whole state, with its settings unless others are given.
     hosts
-        Hosts to train on, under a supervisor that restarts them after a fault.
+        The number of hosts to train on, under a supervisor that restarts them after a fault.
     """
     started = (
         time.time()

@@ -41,17 +41,17 @@ def show(
     run
         A run folder, events, ml-goodput-measurement entries, TensorBoard files, or a table of steps and times.
     since
-        A date such as 2026-01-31T09:00, epoch seconds, a time into the run (90m), or before its end (-2h).
+        Count from this date (2026-01-31T09:00), epoch second, time into the run (90m) or before its end (-2h).
     until
-        As --since.
+        Count up to this moment, written as for --since.
     window
         Also show the goodput of a rolling window of this length, such as 1h.
     price
-        Of one device for an hour, to show the money lost.
+        The price of one device for an hour, to show the money lost.
     devices
         How many devices the price is paid for, if the run does not say.
     job
-        The job_name to read, where entries hold several.
+        The job_name to read, where ml-goodput-measurement entries hold several.
     """
     from headway.cli import goodput_output
 
@@ -110,7 +110,7 @@ def estimate(
     like
         A run whose measured figures stand for those not given.
     devices
-        The size of the cluster.
+        The number of devices in the cluster.
     failure_rate
         Faults per device and day. Default: 0.00047, as in the training of Llama 3.
     between_faults
@@ -118,27 +118,27 @@ def estimate(
     save
         How long a durable save holds up the loop.
     save_interval
-        Training between two saves, or best (the default).
+        The time of training between two saves, or best (the default).
     save_lag
         How much later a background save is whole.
     snapshot
         How long a snapshot in memory holds up the loop. Default: no snapshots.
     snapshot_interval
-        Training between two snapshots, or best (the default).
+        The time of training between two snapshots, or best (the default).
     snapshot_lag
         How much later a snapshot is whole.
     durable_share
         The share of faults that no snapshot survives, from 0 to 1.
     notice
-        From a fault until it is noticed.
+        The time from a fault until it is noticed.
     recover
-        From then until the next step begins.
+        The time from noticing a fault until the next step begins.
     step
         The length of a step.
     overhead
         The share of training time lost to data loading, evaluation and the like, from 0 to 1.
     price
-        Of one device for an hour, to show the money lost.
+        The price of one device for an hour, to show the money lost.
     """
     from headway.cli import goodput_output
     from headway.goodput import estimating

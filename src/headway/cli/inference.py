@@ -50,13 +50,13 @@ def evaluate(
     generate
         Also reply to each example, and count the replies that equal its last one.
     answer
-        Compare only the last match of this regular expression, or its first group.
+        With --generate: compare only the last match of this regular expression, or its first group.
     limit
-        Take only the first examples.
+        With --generate: take only this many examples, from the start.
     max_tokens
-        The longest reply. Default: 256.
+        With --generate: the most tokens in a reply. Default: 256.
     predictions
-        Write each reply and its verdict to this file, as JSON Lines.
+        With --generate: write each reply and its verdict to this file, as JSON Lines.
     """
     chosen = settings(config, sets, {"model.source": model, "data.eval": one_or_all(data)})
     if chosen.data.eval is None:
@@ -142,7 +142,7 @@ def generate(
     chat
         Read the user's turns from standard input, one a line. The default where there is no --prompt.
     max_tokens
-        The longest reply.
+        The most tokens in a reply.
     temperature
         Sample at this temperature. Default: 0, which is greedy, or 1 with --top-p.
     top_p

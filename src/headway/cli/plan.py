@@ -39,11 +39,11 @@ def plan(
     hardware
         a100, a100-40gb, h100, h200, b200, v5e, v5p, v6e, local for this machine, or a TOML file of figures.
     devices
-        How many in all. Default for local: those that JAX sees.
+        The number of devices. With --hardware local, the default is those that JAX sees.
     tokens
         The length of the run, such as 15e12, in place of train.steps.
     price
-        Of one device for an hour.
+        The price of one device for an hour, to show the run's cost.
     top
         How many layouts to show.
     compile

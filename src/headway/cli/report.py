@@ -23,11 +23,11 @@ def report(
     runs
         Run folders, or files that `headway goodput` reads.
     to
-        The page. Default: report.html in the run, or comparison.html here.
+        The HTML file to write. Default: report.html in the run folder, or comparison.html for several runs.
     serve
         Keep the page live on loopback, instead of writing it.
     port
-        For --serve. Default: any that is free.
+        The port for --serve. Default: any that is free.
     """
     if not runs:
         raise InputError("there is no run to report on. Give its folder, as in `headway report runs/chats`.")

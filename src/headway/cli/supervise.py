@@ -26,7 +26,7 @@ def supervise(
     config: ConfigFile = None,
     sets: Sets = None,
 ) -> int:
-    """Keep any training program alive: headway supervise --out RUN -- COMMAND.
+    """Keep any training program alive, through crashes, hangs and lost hosts.
 
     Parameters
     ----------
@@ -35,13 +35,13 @@ def supervise(
     out
         The folder for events, logs and stacks.
     hosts
-        Hosts to run it on.
+        The number of hosts to run it on.
     processes_per_host
         Copies of the program on each host.
     progress
         A regular expression for the lines of output that show a finished step. Its first group is the step.
     notice_signal
-        What the program gets when it should save and stop, cluster.grace before it is killed.
+        The signal that tells the program to save and stop. It is killed cluster.grace later.
     """
     started = time.time()
     from headway.supervisor import launch
