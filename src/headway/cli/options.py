@@ -22,7 +22,9 @@ Sets = Annotated[
     ),
 ]
 DataFiles = Annotated[list[str] | None, Parameter(name="--data", negative="", json_list=False)]
-DryRun = Annotated[bool, Parameter(help="Print what would be submitted to cluster.engine, and stop.", negative="")]
+DryRun = Annotated[
+    bool, Parameter(help="Print what would be submitted to cluster.engine, and stop.", negative="")
+]
 Json = Annotated[bool, Parameter(name="--json", help="Print only JSON on standard output.", negative="")]
 
 
