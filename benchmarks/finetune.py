@@ -18,8 +18,7 @@ from benchmarks.results import GIB, Report, Result, describe_hardware, format_re
 from benchmarks.watch import WARMUP_STEPS, TrainerFailed, Watched, require_same_tokens, watch
 from benchmarks.workload import data_file, fetch_model, first_steps
 from headway import hub
-from headway.cli.options import tell
-from headway.errors import HeadwayError
+from headway.errors import HeadwayError, tell
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMED_STEPS = 8

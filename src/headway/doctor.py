@@ -11,14 +11,15 @@ from typing import Any
 from headway import native
 from headway.cache import cache_folder
 from headway.errors import HeadwayError
+from headway.frameworks import DISTRIBUTIONS
 
-PACKAGES = ("headway", "jax", "jaxlib", "optax", "orbax-checkpoint", "grain", "transformers", "torch")
 LOW_DISK_GIB = 5
 
 
 def examine() -> dict[str, Any]:
+    versions = {name: _version(name) for name in (*DISTRIBUTIONS, "torch")}
     findings: dict[str, Any] = {
-        "versions": {"python": platform.python_version(), **{name: _version(name) for name in PACKAGES}},
+        "versions": {"python": platform.python_version(), **versions},
         "devices": [],
         "kernels": {},
         "native": native.status(),

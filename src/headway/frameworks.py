@@ -1,10 +1,12 @@
-"""Saying what a build for PyTorch alone lacks."""
+"""The packages that Headway rests on, and saying which of them a build for PyTorch alone lacks."""
 
 from importlib.util import find_spec
 
 from headway.errors import HeadwayError
 
 JAX_PACKAGES = ("jax", "jaxlib", "optax", "orbax")
+# Their versions are in a run's record, and in what `doctor` prints.
+DISTRIBUTIONS = ("headway", "jax", "jaxlib", "optax", "orbax-checkpoint", "grain", "transformers")
 
 
 def needs_jax(work: str, missing: str) -> HeadwayError:

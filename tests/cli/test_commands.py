@@ -6,19 +6,46 @@ from pathlib import Path
 
 import pytest
 
-from headway import cli, native
+from headway import cli, hub, models, native
 from headway.rundir import Outcome
 
+HEAVY = {
+    "jax",
+    "torch",
+    "transformers",
+    "huggingface_hub",
+    "pydantic",
+    "pyarrow",
+    "fsspec",
+    "jinja2",
+    "asyncio",
+}
+RELEASED = str(Path(__file__).parents[1] / "released" / "1" / "run")
 
-def test_help_does_not_import_jax():
+
+def output_and_imports(*commands):
     program = (
         "import sys; from headway import cli\n"
-        "for command in ([], ['train'], ['data', 'check'], ['model', 'verify']): cli.run([*command, '--help'])\n"
-        "sys.exit(', '.join({'jax', 'numpy', 'transformers'} & set(sys.modules)) or 0)"
+        f"assert not any(map(cli.run, {commands!r}))\n"
+        "print(*sys.modules, file=sys.stderr)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert all(command in done.stdout for command in ("train", "eval", "generate", "export", "doctor"))
+    assert done.returncode == 0, done.stderr
+    return done.stdout, set(done.stderr.split())
+
+
+def test_help_imports_nothing_heavy():
+    commands = [], ["train"], ["data", "check"], ["model", "verify"], ["goodput"]
+    printed, imported = output_and_imports(*([*command, "--help"] for command in commands))
+    assert all(command in printed for command in ("train", "eval", "generate", "export", "doctor"))
+    assert not imported & {*HEAVY, "numpy", "markdown_it", "pygments.lexers", "headway.report"}
+
+
+@pytest.mark.parametrize(("command", "unneeded"), [("status", {"numpy", "rich"}), ("goodput", {"rich"})])
+def test_a_look_at_a_run_imports_nothing_heavy(command, unneeded):
+    printed, imported = output_and_imports([command, RELEASED])
+    assert "finished" in printed
+    assert not imported & (HEAVY | unneeded)
 
 
 @pytest.mark.parametrize(
@@ -81,3 +108,11 @@ def test_doctor_finds_a_cache_that_cannot_be_written(capsys, monkeypatch, tmp_pa
     monkeypatch.setenv("HEADWAY_CACHE", str(tmp_path / "file" / "cache"))
     cli.run(["doctor"])
     assert "cannot be written" in capsys.readouterr().out
+
+
+def test_the_data_commands_know_a_models_length_as_a_run_does(shared_data):
+    sources = [hub.resolve(file) for file in sorted((shared_data / "configs").glob("*.json"))]
+    declared = {source: length for source in sources if (length := hub.declared_positions(source))}
+    assert any("text_config" in hub.read_config(source) for source in declared)
+    for source, length in declared.items():
+        assert models.describe(hub.read_config(source), source.name).max_length == length, source.name

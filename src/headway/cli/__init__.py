@@ -1,6 +1,7 @@
 """The `headway` command: parse, call, print."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -11,17 +12,18 @@ from cyclopts import App, CycloptsError
 from headway.cli import data, goodput, model
 from headway.cli.commands import doctor, export, train
 from headway.cli.inference import evaluate, generate
-from headway.cli.options import tell
 from headway.cli.plan import plan
 from headway.cli.report import report
 from headway.cli.status import show_status
 from headway.cli.supervise import supervise
-from headway.errors import HeadwayError, InputError
+from headway.errors import HeadwayError, InputError, tell
 from headway.frameworks import JAX_PACKAGES, needs_jax
 
 app = App(
     name="headway",
     help="Train and fine-tune Hugging Face language models with JAX.",
+    # Importing a Markdown renderer would take a quarter of the time of `--help`.
+    help_format="plaintext",
     suppress_keyboard_interrupt=False,
 )
 app.command(train)
@@ -75,3 +77,4 @@ def main() -> None:
             sys.stdout.flush()
         finally:
             os._exit(status)
+    gc.freeze()  # The interpreter would look through every object for garbage as it leaves.

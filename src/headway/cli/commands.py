@@ -14,13 +14,14 @@ from headway.cli.options import (
     DryRun,
     Json,
     Sets,
+    Switch,
     libraries_off_standard_output,
+    one_file,
     one_or_all,
     print_json,
     settings,
-    tell,
 )
-from headway.errors import InputError
+from headway.errors import InputError, Interrupted, tell
 
 
 def train(
@@ -54,18 +55,14 @@ def train(
     hosts
         The number of hosts to train on, under a supervisor that restarts them after a fault.
     """
-    started = (
-        time.time()
-    )  # The process's own date is up to a second early, or that of a shell that it replaced.
+    # The process's own date is up to a second early, or that of a shell that it replaced.
+    started = time.time()
     from headway import api
-    from headway.errors import Interrupted
 
-    if file and config:
-        raise InputError(f"two files of settings were given, {file} and {config}. Give one.")
     if file and data and file.suffix.lower() == Path(data[-1]).suffix.lower() != ".toml":
         raise InputError(f"{file} follows no option. Repeat --data for each file, or put a glob in quotes.")
     flags = {"model.source": model, "data.train": one_or_all(data), "train.out": out, "cluster.hosts": hosts}
-    chosen = api.training_config(file or config, sets or (), flags | {"train.from_run": from_})
+    chosen = api.training_config(one_file(file, config), sets or (), flags | {"train.from_run": from_})
     if dry_run:
         print(api.describe_submission(chosen))
         return 0
@@ -87,7 +84,7 @@ def export(
     *,
     to: Path,
     step: str | None = None,
-    adapter: Annotated[bool, Parameter(negative="")] = False,
+    adapter: Switch = False,
     config: ConfigFile = None,
     sets: Sets = None,
 ) -> None:

@@ -1,6 +1,7 @@
 """What `plan --compile` found, for a terminal."""
 
 from headway.cli.plan_output import Summary
+from headway.cli.terminal import table
 
 PLATFORMS = {"cpu": "the CPU", "cuda": "CUDA", "tpu": "TPU"}
 
@@ -34,19 +35,13 @@ def format_compiled(found: Summary, plan: Summary) -> str:
 def _collectives(rows: list[Summary]) -> list[str]:
     if not rows:
         return ["The step has no collectives."]
-    table = [("Collective", "Over", "A step", "Bytes", "The largest")]
+    cells = [("Collective", "Over", "A step", "Bytes", "The largest")]
     for row in rows:
         more, largest = "+" if row["varies"] else " ", row["largest"]
         example = f"{_bytes(largest['bytes'])}, {largest['parameter'] or largest['array']}"
         counts = f"{row['count']:,}{more}", f"{_bytes(row['bytes'])}{more}"
-        table.append((row["kind"], " x ".join(row["axes"]), *counts, example))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>><", widths, strict=True)
-        ).rstrip()
-        for row in table
-    ]
+        cells.append((row["kind"], " x ".join(row["axes"]), *counts, example))
+    lines = table(cells, right=(2, 3))
     if any(row["varies"] for row in rows):
         lines.append("+ Some are in a loop whose length depends on the data, and are counted for one round.")
     return lines

@@ -6,20 +6,26 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import App, Parameter, validators
+from cyclopts import App
 
-from headway.cli.options import ConfigFile, Json, Sets, print_json, settings, tell
-from headway.errors import InputError
+from headway.cli.options import (
+    ConfigFile,
+    Count,
+    Json,
+    Sets,
+    one_or_all,
+    print_json,
+    settings,
+)
+from headway.errors import InputError, tell
 
 if TYPE_CHECKING:
     from headway.config.data import DataSettings
     from headway.hub import Source
 
 app = App(name="data", help="See, check and prepare what a run would train on.")
-
-Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
 
 
 @app.command
@@ -72,7 +78,7 @@ def show(
 def check(
     *file: str,
     model: str | None = None,
-    sample: Count = None,
+    sample: Count | None = None,
     config: ConfigFile = None,
     sets: Sets = None,
     json: Json = False,
@@ -111,7 +117,7 @@ def prepare(
     to: str,
     model: str | None = None,
     shard: str = "0/1",
-    workers: Count = None,
+    workers: Count | None = None,
     ray: str | None = None,
     config: ConfigFile = None,
     sets: Sets = None,
@@ -167,8 +173,7 @@ def _choose(
 ) -> tuple["DataSettings", "Source"]:
     from headway import hub
 
-    train = files[0] if len(files) == 1 else list(files) or None
-    chosen = settings(config, sets, {"model.source": model, "data.train": train})
+    chosen = settings(config, sets, {"model.source": model, "data.train": one_or_all(files)})
     if chosen.data.train is None:
         raise InputError("no data is named. Give a file, or a --config that sets data.train.")
     names, data = chosen.model, chosen.data
@@ -177,13 +182,7 @@ def _choose(
     if tokenizer is None:
         raise InputError("no model is named, and its tokenizer is needed. Give --model.")
     # As in a run, a row that nobody chose stays within the model's positions.
-    if (
-        source
-        and "seq_len" not in data.model_fields_set
-        and (source.bare_config or source.files(["config.json"]))
-    ):
-        fields = hub.read_config(source)
-        limit = fields.get("max_position_embeddings") or fields.get("n_positions")
-        if isinstance(limit, int) and 1 < limit < data.seq_len:
-            data = data.model_copy(update={"seq_len": limit})
+    limit = hub.declared_positions(source) if source and "seq_len" not in data.model_fields_set else None
+    if limit and limit < data.seq_len:
+        data = data.model_copy(update={"seq_len": limit})
     return data, tokenizer

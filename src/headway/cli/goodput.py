@@ -5,11 +5,11 @@ import os
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import App, Parameter
+from cyclopts import App
 
-from headway.cli.options import Json, print_json
+from headway.cli.options import Json, Text, print_json
 from headway.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 app = App(name="goodput", help="Show where a run's time went, and what would save the most.")
 
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-Moment = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 @app.default
@@ -26,8 +25,8 @@ def show(
     run: Path,
     /,
     *,
-    since: Moment = None,
-    until: Moment = None,
+    since: Text | None = None,
+    until: Text | None = None,
     window: str | None = None,
     price: float | None = None,
     devices: int | None = None,

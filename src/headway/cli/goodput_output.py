@@ -1,10 +1,11 @@
-"""What `headway goodput` prints. Plain text, since importing a table library would double the command's time."""
+"""What `headway goodput` prints."""
 
 import textwrap
 from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from headway.cli.terminal import printable, table
 from headway.goodput.results import Account, Advice, duration
 
 if TYPE_CHECKING:
@@ -64,10 +65,10 @@ def print_account(
         print("\nAdvice")
     for number, item in enumerate(advice, start=1):
         money_saved = f" ({item.seconds_saved * rate:,.2f})" if rate else ""
-        print(f"{number}. {_plain(item.title)}: saves about {duration(item.seconds_saved)}{money_saved}.")
-        print(textwrap.fill(_plain(item.detail), 100, initial_indent="   ", subsequent_indent="   "))
+        print(f"{number}. {printable(item.title)}: saves about {duration(item.seconds_saved)}{money_saved}.")
+        print(textwrap.fill(printable(item.detail), 100, initial_indent="   ", subsequent_indent="   "))
     if account.notes:
-        print("", *(f"Note: {_plain(note)}" for note in account.notes), sep="\n")
+        print("", *(f"Note: {printable(note)}" for note in account.notes), sep="\n")
 
 
 def print_estimate(scenario: "Scenario", result: "Estimate", daily_cost: float | None) -> None:
@@ -111,7 +112,7 @@ def _print_steps(account: Account) -> None:
     if account.mfu is not None:
         print(f"MFU is {account.mfu:.1%} within a step, and {account.effective_mfu:.1%} in effect.")
     if slow := account.slowest_host:
-        print(f"The slowest host is {_plain(slow.host)}, {slow.slowdown:.1%} behind the usual one.")
+        print(f"The slowest host is {printable(slow.host)}, {slow.slowdown:.1%} behind the usual one.")
 
 
 def _print_interruptions(account: Account) -> None:
@@ -142,19 +143,9 @@ def _print_interruptions(account: Account) -> None:
 
 
 def _print_table(rows: list[list[str]], left: tuple[int, ...]) -> None:
-    rows = [[_plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row)
-        )
-        print("  ".join(cells).rstrip())
+    right = [column for column in range(len(rows[0])) if column not in left]
+    print(*table([[printable(cell) for cell in row] for row in rows], right), sep="\n")
 
 
 def _bar(share: float) -> str:
     return "#" * round(share * _BAR)
-
-
-def _plain(text: str) -> str:
-    """Text from a log must not drive the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

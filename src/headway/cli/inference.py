@@ -7,22 +7,27 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter, validators
-
-from headway.cli.options import ConfigFile, DataFiles, Json, Sets, one_or_all, print_json, settings, tell
-from headway.errors import InputError
+from headway.cli.options import (
+    ConfigFile,
+    Count,
+    DataFiles,
+    Json,
+    Sets,
+    Switch,
+    Text,
+    one_or_all,
+    print_json,
+    settings,
+)
+from headway.errors import InputError, tell
 
 if TYPE_CHECKING:
     from headway.inference import Accuracy, Evaluation, Reply
     from headway.inference.replying import Prompt, Stream
 
 MAX_TOKENS = 256
-
-Switch = Annotated[bool, Parameter(negative="")]
-Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
-Count = Annotated[int | None, Parameter(validator=validators.Number(gt=0))]
 
 
 def evaluate(
@@ -31,9 +36,9 @@ def evaluate(
     *,
     data: DataFiles = None,
     generate: Switch = False,
-    answer: Text = None,
-    limit: Count = None,
-    max_tokens: Count = None,
+    answer: Text | None = None,
+    limit: Count | None = None,
+    max_tokens: Count | None = None,
     predictions: Path | None = None,
     config: ConfigFile = None,
     sets: Sets = None,
@@ -121,9 +126,9 @@ def generate(
     model: str,
     /,
     *,
-    prompt: Text = None,
+    prompt: Text | None = None,
     chat: Switch = False,
-    max_tokens: Annotated[int, Parameter(validator=validators.Number(gt=0))] = MAX_TOKENS,
+    max_tokens: Count = MAX_TOKENS,
     temperature: float | None = None,
     top_p: float | None = None,
     seed: int | None = None,

@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import App, Parameter, validators
 
 from headway.cli import model_output
-from headway.cli.options import ConfigFile, Json, Sets, print_json, settings, tell
-from headway.errors import InputError
+from headway.cli.options import (
+    ConfigFile,
+    Json,
+    Sets,
+    Switch,
+    print_json,
+    settings,
+)
+from headway.errors import InputError, tell
 
 if TYPE_CHECKING:
     from headway.config import Config
@@ -41,7 +48,7 @@ def inspect(
 def verify(
     model: str | None = None,
     *,
-    shrink: Annotated[bool, Parameter(negative="")] = False,
+    shrink: Switch = False,
     golden: Path | None = None,
     save_golden: Path | None = None,
     length: Annotated[int | None, Parameter(validator=validators.Number(gte=2))] = None,

@@ -5,6 +5,8 @@ import shlex
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from headway.cli.terminal import printable
+
 if TYPE_CHECKING:
     from headway.bringup import Verdict
 
@@ -89,7 +91,7 @@ def verdict_fields(verdict: "Verdict") -> dict[str, Any]:
 
 def show(text: str) -> None:
     """Names come from a model's files, and a terminal would obey some characters in them."""
-    print("".join(it if it.isprintable() or it == "\n" else ascii(it)[1:-1] for it in text))
+    print(*map(printable, text.split("\n")), sep="\n")
 
 
 def _row(label: str, text: str, column: int = 12) -> None:

@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
-from headway.errors import tell as tell
+from headway.errors import InputError
 
 if TYPE_CHECKING:
     from headway.config import Config
@@ -22,10 +22,11 @@ Sets = Annotated[
     ),
 ]
 DataFiles = Annotated[list[str] | None, Parameter(name="--data", negative="", json_list=False)]
-DryRun = Annotated[
-    bool, Parameter(help="Print what would be submitted to cluster.engine, and stop.", negative="")
-]
-Json = Annotated[bool, Parameter(name="--json", help="Print only JSON on standard output.", negative="")]
+Switch = Annotated[bool, Parameter(negative="", show_default=False)]
+DryRun = Annotated[Switch, Parameter(help="Print what would be submitted to cluster.engine, and stop.")]
+Json = Annotated[Switch, Parameter(name="--json", help="Print only JSON on standard output.")]
+Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
+Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 
 
 def settings(config_file: Path | None, sets: list[str] | None, values: Mapping[str, Any]) -> "Config":
@@ -35,8 +36,15 @@ def settings(config_file: Path | None, sets: list[str] | None, values: Mapping[s
     return load(config_file, sets or (), values)
 
 
-def one_or_all(files: list[str] | None) -> str | list[str] | None:
-    return files[0] if files and len(files) == 1 else files
+def one_file(positional: Path | None, config: Path | None) -> Path | None:
+    """For a command that also takes its file of settings as an argument."""
+    if positional and config:
+        raise InputError(f"two files of settings were given, {positional} and {config}. Give one.")
+    return positional or config
+
+
+def one_or_all(files: Sequence[str] | None) -> str | list[str] | None:
+    return None if not files else files[0] if len(files) == 1 else list(files)
 
 
 @contextmanager

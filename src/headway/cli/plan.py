@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from headway.cli.options import ConfigFile, Json, Sets, print_json, settings, tell
-from headway.errors import InputError
+from headway.cli.options import (
+    ConfigFile,
+    Count,
+    Json,
+    Sets,
+    Switch,
+    one_file,
+    print_json,
+    settings,
+)
+from headway.errors import InputError, tell
 
 if TYPE_CHECKING:
     from headway.config import Config
@@ -22,8 +31,8 @@ def plan(
     devices: Annotated[int | None, Parameter(validator=validators.Number(gt=0, lte=2**20))] = None,
     tokens: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lte=1e24))] = None,
     price: Annotated[float | None, Parameter(validator=validators.Number(gte=0, lte=1e9))] = None,
-    top: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 10,
-    compile: Annotated[bool, Parameter(negative="")] = False,
+    top: Count = 10,
+    compile: Switch = False,
     config: ConfigFile = None,
     sets: Sets = None,
     json: Json = False,
@@ -49,11 +58,9 @@ def plan(
     compile
         Also compile the best layout's step for that many virtual CPU devices, and lower it for CUDA and TPU.
     """
-    if file and config:
-        raise InputError(f"two files of settings were given, {file} and {config}. Give one.")
     if any(math.isnan(number or 0) for number in (tokens, price)):
         raise InputError("--tokens and --price each take a number.")
-    chosen = settings(file or config, sets, {"model.source": model})
+    chosen = settings(one_file(file, config), sets, {"model.source": model})
     from headway.plan.planning import plan_for
     from headway.plan.summary import summarize
 

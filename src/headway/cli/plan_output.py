@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from headway.cli.terminal import table
 from headway.sharding.table import describe
 
 Summary = dict[str, Any]
@@ -64,12 +65,8 @@ def _table(layouts: list[Summary]) -> list[str]:
         digits = 0 if layouts[0][key] >= 100 else 2
         columns[name] = lambda it: f"{it[key]:,.{digits}f}"
     columns["Bound by"] = _bound
-    cells = {name: [name, *map(show, layouts)] for name, show in columns.items()}
-    aligned = [
-        [(cell.ljust if name in LEFT_ALIGNED else cell.rjust)(max(map(len, column))) for cell in column]
-        for name, column in cells.items()
-    ]
-    return ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
+    rows = [list(columns), *([show(layout) for show in columns.values()] for layout in layouts)]
+    return table(rows, right=[at for at, name in enumerate(columns) if name not in LEFT_ALIGNED])
 
 
 def _bound(layout: Summary) -> str:

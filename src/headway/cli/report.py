@@ -6,14 +6,14 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from headway.cli.options import tell
-from headway.errors import InputError
+from headway.cli.options import Switch
+from headway.errors import InputError, tell
 
 
 def report(
     *runs: Path,
     to: Annotated[Path | None, Parameter(alias="--out")] = None,
-    serve: Annotated[bool, Parameter(negative="")] = False,
+    serve: Switch = False,
     port: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=65_535))] = None,
 ) -> None:
     """Write a run's report: one HTML page that works offline. Several runs are compared.

@@ -5,12 +5,9 @@ import shutil
 import signal
 import time
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter, validators
-
-from headway.cli.options import ConfigFile, DryRun, Sets, settings, tell
-from headway.errors import InputError, Interrupted
+from headway.cli.options import ConfigFile, Count, DryRun, Sets, Text, settings
+from headway.errors import InputError, Interrupted, tell
 
 SECTIONS = ("cluster", "metrics", "ray", "slurm", "kubernetes")
 
@@ -19,8 +16,8 @@ def supervise(
     *command: str,
     out: str,
     hosts: int | None = None,
-    processes_per_host: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 1,
-    progress: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    processes_per_host: Count = 1,
+    progress: Text | None = None,
     notice_signal: str = "SIGTERM",
     dry_run: DryRun = False,
     config: ConfigFile = None,

@@ -3,6 +3,7 @@
 from headway.hub.fingerprint import fingerprint
 from headway.hub.source import (
     Source,
+    declared_positions,
     fetch_weights,
     read_config,
     read_json,
@@ -14,6 +15,7 @@ from headway.hub.tokenizer import load_tokenizer
 
 __all__ = [
     "Source",
+    "declared_positions",
     "fetch_weights",
     "fingerprint",
     "load_tokenizer",

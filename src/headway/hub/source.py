@@ -104,6 +104,14 @@ def read_config(source: Source) -> dict[str, Any]:
     return read_json(path)
 
 
+def declared_positions(source: Source) -> int | None:
+    """The length that the model was made for, if its config says. A family's `max_length` takes JAX to find."""
+    config = read_config(source) if source.bare_config or source.files(["config.json"]) else {}
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    limit = text.get("max_position_embeddings") or text.get("n_positions")
+    return limit if isinstance(limit, int) and limit > 1 else None
+
+
 def tokenizer_files(source: Source) -> list[Path]:
     return source.files(TOKENIZER_FILES)
 

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from headway.errors import Tell
+from headway.frameworks import DISTRIBUTIONS
 from headway.plan import hardware
 from headway.rundir import Record, saved_settings
 from headway.training.branching import Parent
@@ -10,8 +11,6 @@ from headway.training.inputs import Inputs
 from headway.training.job import Job
 from headway.training.resuming import Earlier
 from headway.training.tiers import Tiers
-
-PACKAGES = ("headway", "jax", "jaxlib", "optax", "orbax-checkpoint", "grain", "transformers")
 
 
 def record_start(
@@ -29,7 +28,7 @@ def record_start(
     weights = earlier.record.fingerprints if earlier else job.fingerprints()
     record = Record(
         settings=saved_settings(job.config),
-        versions={name: version(name) for name in PACKAGES},
+        versions={name: version(name) for name in DISTRIBUTIONS},
         devices=hardware.describe_devices(),
         fingerprints={**weights, "data.train": inputs.training.fingerprint},
         planned=sorted({*job.planned, *(before.still_planned(job.config) if before else ())}),
