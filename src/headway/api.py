@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headway import lineage
+from headway.claiming import folder_for_training
 from headway.config import Config, loading
 from headway.errors import InputError, tell
 from headway.frameworks import require_jax
@@ -94,7 +95,7 @@ def _train_supervised(config: Config, started: float | None) -> Outcome:
         tell(submitted)
         return Outcome(0, None, None, RunFolder(request.folder).model)
     require_jax("training")
-    folder = RunFolder.for_training(config)
+    folder = folder_for_training(config)
     launch.keep_alive(
         request, Program(settings=config.model_dump(mode="json", exclude_unset=True)), tell, started
     )

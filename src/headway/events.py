@@ -231,9 +231,8 @@ def _spell(fields: dict[str, Any]) -> str:
     try:
         return _encode(fields)[1:-1]
     except Exception:
-        return _encode({key: value for key, value in fields.items() if isinstance(value, str | int | float)})[
-            1:-1
-        ]
+        plain = {key: value for key, value in fields.items() if isinstance(value, str | int | float)}
+        return _encode(plain)[1:-1]
 
 
 def _from_environment(*names: str) -> int | None:

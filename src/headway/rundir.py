@@ -1,16 +1,12 @@
-"""The run folder: its lock, its record, its settings and its metrics."""
+"""The run folder: its record, its settings and its metrics."""
 
-import fcntl
 import json
 import os
-import re
-import shutil
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from headway import assignment
 from headway.errors import HeadwayError, InputError, refuse_later
@@ -81,89 +77,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
 
-    @classmethod
-    def for_training(cls, config: "Config") -> Self:
-        """The folder of `train.out`, unless a run there would lose its checkpoints or change its inputs."""
-        out = config.train.out
-        assert out is not None
-        if "://" in out:
-            raise InputError(f"{out}: a run folder cannot be a URL. Give --out a local or mounted folder.")
-        # Orbax takes its own path for a glob, and then saves checkpoints that cannot be read.
-        if odd := re.search(r"[\[*?\udc80-\udcff]", str(_real(out))):
-            raise InputError(
-                f"{_real(out)}: checkpoints cannot be kept under a path with {odd[0]!r} in it. "
-                "Choose an --out whose whole path is UTF-8, without [, * or ?."
-            )
-        for name in filter(None, (config.model.source, config.model.tokenizer)):
-            # A folder with a Hub id's name would be taken for that model.
-            hides = not os.path.lexists(_real(name)) and _real(out).is_relative_to(_real(name))
-            if hides or _real(name) == _real(out):
-                raise InputError(f"{out} would hide {name}, which the run starts from. Choose another --out.")
-        for source in config.data.sources("train") + config.data.sources("eval"):
-            if _real(out).is_relative_to(folder := _real(source.path)) and folder.is_dir():
-                raise InputError(
-                    f"{out} is inside the data folder {source.path}, so the run's own files would be read "
-                    "as data. Choose an --out elsewhere."
-                )
-        return cls(Path(out).expanduser())
-
     def is_run(self) -> bool:
         return os.path.isfile(self.record_file)  # noqa: PTH113  Path.is_file raises on an overlong name.
-
-    @contextmanager
-    def claim(self, keep: bool = False) -> Iterator[None]:
-        """Hold the folder against other processes. The lock dies with the process, so it is never stale.
-
-        `keep` is for a folder that is another program's, and so never becomes a run of Headway's own.
-        """
-        new = not _real(self.path).exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a+b", buffering=0)
-        except OSError as error:
-            raise InputError(
-                f"{self.path}: the run folder cannot be written ({error.strerror}). Choose another --out."
-            ) from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                lock.seek(0)
-                owner = lock.read().decode(errors="replace") or "not known"
-                raise InputError(
-                    f"{self.path} is in use by another process ({owner}). Stop it, or choose another --out."
-                ) from None
-            except OSError as error:
-                raise InputError(
-                    f"{self.path}: this file system has no locks ({error.strerror}). "
-                    "Mount it with flock support, or choose another --out."
-                ) from None
-            if not keep:
-                self._refuse_foreign_files()
-            with suppress(OSError):
-                lock.truncate(0)
-                lock.write(f"pid {os.getpid()} on {socket.gethostname()}".encode())
-            try:
-                yield
-            finally:
-                if new and not keep and not self.is_run():
-                    self._remove_if_unused()
-
-    def _remove_if_unused(self) -> None:
-        """Whatever someone else has put here in the meantime stays."""
-        shutil.rmtree(self.events, ignore_errors=True)
-        shutil.rmtree(self.path / "supervisor", ignore_errors=True)
-        with suppress(OSError):
-            (self.path / ".lock").unlink()
-            self.path.rmdir()
-
-    def _refuse_foreign_files(self) -> None:
-        for path in (self.config_file, self.metrics_file, self.reference_file, self.checkpoints, self.model):
-            if path.exists() and not self.is_run():
-                raise InputError(
-                    f"{self.path} is not a run folder, and a run would overwrite its {path.name}. "
-                    "Choose a new or empty folder for --out."
-                )
 
     def shelf(self) -> Shelf:
         """Where the run's last start kept its checkpoints."""
@@ -279,7 +194,3 @@ class RunFolder:
         return (
             f"The checkpoint of step {steps[-1]} is whole." if steps else "No checkpoint had been saved yet."
         )
-
-
-def _real(path: str | Path) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  Path's own raise on odd names.

@@ -3,6 +3,7 @@ import pytest
 from headway import InputError
 from headway.config import load
 from headway.config.loading import nested, to_toml
+from headway.config.nearest import OTHER_NAMES
 
 
 def test_flags_override_sets_which_override_the_file(tmp_path):
@@ -91,3 +92,26 @@ def test_null_unsets_a_text_unless_it_is_quoted(tmp_path):
     unset = load(file, ["data.system_prompt=null", "distill.teacher=null"])
     assert (unset.data.system_prompt, unset.distill.teacher) == (None, None)
     assert load(file, ['data.system_prompt="null"']).data.system_prompt == "null"
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("train.save_steps", "checkpoint.every"),
+        ("train.eval_steps", "train.eval_every"),
+        ("optimizer.max_grad_norm", "optimizer.clip_norm"),
+        ("lora.r", "lora.rank"),
+        ("train.num_train_epochs", "train.epochs"),
+    ],
+)
+def test_an_option_of_another_trainer_leads_to_ours(given, meant):
+    assert OTHER_NAMES.keys() <= load().flat().keys()
+    with pytest.raises(InputError, match=f"The nearest known one is {meant}"):
+        load(sets=[f"{given}=1"])
+
+
+def test_a_duration_is_written_as_in_a_flag_but_needs_its_unit():
+    assert load(sets=["cluster.time_limit=1h30m"]).cluster.time_limit == 5400
+    for text in ('"500"', "0s", "1e999s", "1h30", "-5m"):
+        with pytest.raises(InputError, match="a duration such as"):
+            load(sets=[f"checkpoint.every={text}"])

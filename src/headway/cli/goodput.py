@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 from cyclopts import App
 
 from headway.cli.options import Json, Text, print_json
+from headway.durations import seconds_of
 from headway.errors import InputError
 
 if TYPE_CHECKING:
     from headway.goodput.ledger import Ledger
 
 app = App(name="goodput", help="Show where a run's time went, and what would save the most.")
-
-_UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 @app.default
@@ -209,13 +207,9 @@ def _require_positive(**values: float | None) -> None:
 def _seconds(option: str, text: str | None) -> float | None:
     if text is None:
         return None
-    spelled = re.sub(r"\s*([a-z]+)\s*", r"\1", text.strip().lower())
-    parts = re.findall(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)([a-z]*)", spelled)
-    units = {unit for _, unit in parts}
-    is_whole = parts and "".join(map("".join, parts)) == spelled
-    if not is_whole or not units <= _UNITS.keys() or (len(parts) > 1 and "" in units):
+    if (seconds := seconds_of(text)) is None:
         raise InputError(f'{option}: "{text}" is not a duration. Write one as 90s, 10m, 1h30m or 1d.')
-    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    return seconds
 
 
 def _moment(option: str, text: str | None, ledger: "Ledger") -> float | None:

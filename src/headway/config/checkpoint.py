@@ -1,5 +1,6 @@
 """When and where a run saves its state."""
 
+import math
 import os
 import re
 from typing import Annotated
@@ -7,13 +8,15 @@ from typing import Annotated
 from pydantic import AfterValidator, PositiveInt
 
 from headway.config.section import Section
+from headway.durations import seconds_of
 
 
 def duration_seconds(text: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h)", text.strip())
-    if not match or float(match[1]) == 0:
+    """A unit is needed, since a bare number may mean steps."""
+    seconds = seconds_of(text) if text.strip()[-1:].isalpha() else None
+    if not seconds or not math.isfinite(seconds):
         raise ValueError('give a number of steps, a duration such as "30s", "10m" or "2h", or "auto"')
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+    return seconds
 
 
 def _check_interval(every: int | str) -> int | str:

@@ -23,7 +23,6 @@ class DistillSettings(Section):
 
     @model_validator(mode="after")
     def _refuse_what_would_do_nothing(self) -> Self:
-        for key, field in type(self).model_fields.items():
-            if not self.teacher and getattr(self, key) != field.default:
-                raise ValueError(f"{key} needs distill.teacher. Set that, or unset it")
+        if not self.teacher and (idle := self.changed()):
+            raise ValueError(f"{idle[0]} needs distill.teacher. Set that, or unset it")
         return self

@@ -16,7 +16,7 @@ def conflicts(is_on: bool, settings: DpoSettings, data: DataSettings) -> list[st
     sources = data, *data.sources("train"), *data.sources("eval")
     named = {part for source in sources for part, column in source.columns if column}
     if not is_on:
-        idle = ["dpo.beta"] if settings.beta != DpoSettings().beta else []
+        idle = [f"dpo.{key}" for key in settings.changed()]
         return idle + [f"data.columns.{part}" for part in ("chosen", "rejected") if part in named]
     found = [
         f"data.columns.{part}"

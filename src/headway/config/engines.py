@@ -3,10 +3,9 @@
 import re
 from typing import Annotated, Any
 
-import tomli_w
 from pydantic import AfterValidator, Field, PositiveFloat, field_validator
 
-from headway.config.section import Section
+from headway.config.section import Section, check_storable
 
 
 def _shaped(pattern: str, advice: str) -> AfterValidator:
@@ -73,11 +72,4 @@ class KubernetesSettings(Section):
     cordon: bool = True
     """Let the controller cordon a quarantined node. That takes a ClusterRole which may patch nodes."""
 
-    @field_validator("pod")
-    @classmethod
-    def _fit_in_a_file(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        try:
-            tomli_w.dumps(fields)
-        except TypeError:
-            raise ValueError("a run's config.toml cannot hold null; leave that field out") from None
-        return fields
+    _tables = field_validator("pod")(check_storable)

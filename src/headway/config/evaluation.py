@@ -40,6 +40,6 @@ class EvaluationSettings(Section):
     @model_validator(mode="after")
     def _refuse_what_would_do_nothing(self) -> Self:
         for key, needed in (("min_improvement", "patience"), ("max_tokens", "prompts")):
-            if getattr(self, key) != type(self).model_fields[key].default and not getattr(self, needed):
+            if key in self.changed() and not getattr(self, needed):
                 raise ValueError(f"{key} needs evaluation.{needed}. Set that, or unset it")
         return self

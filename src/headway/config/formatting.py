@@ -2,10 +2,9 @@
 
 from typing import Any, Literal, Self
 
-import tomli_w
 from pydantic import Field, field_validator, model_validator
 
-from headway.config.section import Section
+from headway.config.section import Section, check_storable
 
 
 class FormattingSettings(Section):
@@ -24,16 +23,7 @@ class FormattingSettings(Section):
     initialize_chat_tokens: bool = False
     """Give new first weights to the chat template's tokens that a base model was never trained on."""
 
-    @field_validator("template_args")
-    @classmethod
-    def _fit_in_a_file(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            tomli_w.dumps(arguments)
-        except TypeError:
-            raise ValueError(
-                "a run's config.toml cannot hold null or an object; leave that variable out"
-            ) from None
-        return arguments
+    _tables = field_validator("template_args")(check_storable)
 
     @model_validator(mode="after")
     def _train_each_token_once(self) -> Self:

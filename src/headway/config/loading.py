@@ -1,7 +1,6 @@
 """Settings to and from TOML, with one clear message for each thing that is wrong."""
 
 import codecs
-import difflib
 import json
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from headway.config.nearest import nearest
 from headway.config.settings import Config
 from headway.errors import InputError
 
@@ -129,7 +129,7 @@ def _explain(key: str, faults: list[Any]) -> str:
     if first["type"] == "extra_forbidden" and len(first["loc"]) <= 2:
         if len(first["loc"]) == 1 and isinstance(first["input"], dict) and first["input"]:
             key += f".{next(iter(first['input']))}"
-        return f"the setting {key} is unknown. The nearest known one is {_nearest(key)}."
+        return f"the setting {key} is unknown. The nearest known one is {nearest(key)}."
     if first["type"] == "model_type" and len(first["loc"]) == 1:
         example = next(known for known in Config().flat() if known.startswith(f"{key}."))
         return f"{key} is a section, not a setting. Name one of its keys, such as {example}."
@@ -145,13 +145,3 @@ def _reason(fault: Any) -> str:
     if fault["type"] == "missing":
         return f'it needs the key "{fault["loc"][-1]}"'
     return str(fault["msg"]).removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
-
-
-def _nearest(key: str) -> str:
-    def likeness(known: str) -> float:
-        whole = difflib.SequenceMatcher(None, key.lower(), known).ratio()
-        name = difflib.SequenceMatcher(None, key.lower().rpartition(".")[2], known.partition(".")[2]).ratio()
-        return whole + 2 * name
-
-    spelt_out = {"lr": "optimizer.learning_rate", "max_length": "data.seq_len"}
-    return spelt_out.get(key.rpartition(".")[2]) or max(Config().flat(), key=likeness)

@@ -64,10 +64,6 @@ class OptimizerSettings(Section):
             raise ValueError('decay_steps needs optimizer.schedule = "wsd". Set that, or unset it')
         return self
 
-    def changed(self) -> list[str]:
-        """The keys that do not have their defaults. A run's config.toml spells out the others too."""
-        return [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
-
     @property
     def resolved_momentum(self) -> float | None:
         return USUAL_MOMENTUM.get(self.name) if self.momentum is None else self.momentum

@@ -102,7 +102,7 @@ class PrecisionSettings(Section):
                 "FP8 products cannot take weights that are frozen in int8. Unset precision.frozen"
             )
         for key in ("amax_history", "margin"):
-            if self.scaling != "delayed" and getattr(self, key) != type(self).model_fields[key].default:
+            if self.scaling != "delayed" and key in self.changed():
                 raise ValueError(f'{key} needs precision.scaling = "delayed". Set that, or unset it')
         return self
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from headway.claiming import claim
 from headway.config import Config
 from headway.config.cluster import ClusterSettings
 from headway.errors import HeadwayError, InputError, Interrupted, Tell
@@ -61,7 +62,7 @@ def keep_alive(request: Request, program: Program, tell: Tell, started: float | 
     _allow_a_socket_for_each(len(request.host_names))
     with _signals_as_requests(state) as terminations:
         try:
-            with folder.claim(keep=not program.is_trainer), reporting(folder.path, request.config, tell):
+            with claim(folder, keep=not program.is_trainer), reporting(folder.path, request.config, tell):
                 Files(folder.path).folder.mkdir(exist_ok=True)
                 events = Recorder(folder.events, role="supervisor")
                 with (

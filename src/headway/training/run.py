@@ -10,6 +10,7 @@ import jax
 from headway import assignment, hf, native
 from headway.checkpoint.best import Standing
 from headway.checkpoint.catalogue import Tier
+from headway.claiming import claim, folder_for_training
 from headway.config import Config
 from headway.errors import Tell
 from headway.events import Recorder
@@ -32,7 +33,7 @@ from headway.training.tiers import Tiers
 
 def train(config: Config, tell: Tell, started: float | None = None, own: Own = NOTHING) -> Outcome:
     """`started` is when the user asked, if that was before this call."""
-    folder = RunFolder.for_training(config)
+    folder = folder_for_training(config)
     processes.connect(tell)
     hardware.require_devices()
     processes.check_settings(config)
@@ -41,7 +42,7 @@ def train(config: Config, tell: Tell, started: float | None = None, own: Own = N
         # Under a supervisor, the controller holds the folder and reports on it.
         if not assignment.current():
             if processes.is_leader():
-                stack.enter_context(folder.claim())
+                stack.enter_context(claim(folder))
                 stack.enter_context(reporting(folder.path, config, tell))
             processes.barrier()
         events = Recorder(folder.events, jax.process_index())
