@@ -4,25 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from headway.native.dimensions import sizes_by_name
+
 
 def check_shapes(op: str, **arguments: tuple[jax.Array, str]) -> dict[str, int]:
-    """Check each array against its dimension names, and return the size of each name.
-
-    A leading `...` stands for any number of dimensions.
-    """
-    sizes: dict[str, int] = {}
-    for argument, (array, pattern) in arguments.items():
-        names = pattern.removeprefix("...").split()
-        shape = array.shape[-len(names) :] if pattern.startswith("...") else array.shape
-        if len(shape) != len(names):
-            raise ValueError(f"{op}: {argument} must have the shape [{pattern}], not {array.shape}.")
-        for name, size in zip(names, shape, strict=True):
-            if sizes.setdefault(name, size) != size:
-                raise ValueError(
-                    f"{op}: {argument} has the shape {array.shape} for [{pattern}], "
-                    f"but {name} is {sizes[name]} in an earlier argument."
-                )
-    return sizes
+    """Check each array against its dimension names, and return the size of each name."""
+    return sizes_by_name(op, **{name: (array.shape, pattern) for name, (array, pattern) in arguments.items()})
 
 
 def check_floats(op: str, **arrays: jax.Array) -> None:

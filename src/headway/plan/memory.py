@@ -4,9 +4,9 @@ import math
 
 from headway.config.settings import Remat
 from headway.layers.dispatch import SLACK
+from headway.native.arguments import HEAD_TOKENS_AT_A_TIME
 from headway.ops import distillation
 from headway.ops.accelerators import head as accelerator_head
-from headway.ops.cpu import head as cpu_head
 from headway.plan.sheets import GIB, Hardware
 from headway.plan.work import Pass, Schedule, Work
 from headway.sharding.table import Sizes
@@ -119,5 +119,5 @@ def _head_bytes(work: Work, sizes: Sizes, tokens: float, on_cpu: bool) -> float:
         # Both models' logits, their exponentials, and the gradient. The head's gradient is a running sum.
         return 4 * vocab * (4 * chunk + (1 + on_cpu) * width * work.trains_head)
     if on_cpu:
-        return 4 * vocab * (min(tokens, cpu_head.TOKENS_AT_A_TIME) + width * work.trains_head)
+        return 4 * vocab * (min(tokens, HEAD_TOKENS_AT_A_TIME) + width * work.trains_head)
     return accelerator_head.workspace_bytes(math.ceil(tokens), vocab, width)

@@ -4,17 +4,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from headway.native.dimensions import sizes_by_name
+
 FLOATS = (torch.float32, torch.bfloat16)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def check_tensors(op: str, **arguments: tuple[Tensor, str]) -> dict[str, int]:
-    """Check each tensor's device and dimension names, and return the size of each name.
-
-    A leading `...` stands for any number of dimensions, which are the same in each tensor.
-    """
-    sizes: dict = {}
-    for argument, (tensor, pattern) in arguments.items():
+    """Check each tensor's device and dimension names, and return the size of each name."""
+    for argument, (tensor, _) in arguments.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: {argument} must be a tensor, not {type(tensor).__name__}.")
         if tensor.device.type != "cpu" or tensor.layout != torch.strided:
@@ -23,18 +21,7 @@ def check_tensors(op: str, **arguments: tuple[Tensor, str]) -> dict[str, int]:
             )
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{op} has no forward-mode derivative.")
-        names, shape = pattern.split(), tuple(tensor.shape)
-        leading = len(shape) - len(names) + 1
-        found = (shape[:leading], *shape[leading:]) if names[0] == "..." and leading >= 0 else shape
-        if len(found) != len(names):
-            raise ValueError(f"{op}: {argument} must have the shape [{pattern}], not {shape}.")
-        for name, size in zip(names, found, strict=True):
-            if sizes.setdefault(name, size) != size:
-                raise ValueError(
-                    f"{op}: {argument} has the shape {shape} for [{pattern}], "
-                    f"but {name} is {sizes[name]} in an earlier argument."
-                )
-    return sizes
+    return sizes_by_name(op, **{name: (each.shape, pattern) for name, (each, pattern) in arguments.items()})
 
 
 def check_floats(op: str, **tensors: Tensor) -> None:

@@ -6,14 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from headway.native.arguments import GATE_COEFFICIENTS
 from headway.torch import operators
 from headway.torch.checks import check_constants, check_floats, check_integers, check_positive, check_tensors
 from headway.torch.int8 import Int8Linear
 
 Activation = Literal["silu", "gelu_tanh"]
-
-# Each is x * sigmoid(linear * x + cubic * x^3), with these two coefficients.
-_GATES = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -120,9 +118,10 @@ def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up."""
     check_tensors("gated", gate=(gate, "... columns"), up=(up, "... columns"))
     check_floats("gated", gate=gate, up=up)
-    if activation not in _GATES:
-        raise ValueError(f"gated: the activation {activation!r} has no kernel. Use {' or '.join(_GATES)}.")
-    return operators.gated(_rows(gate), _rows(up), *_GATES[activation]).view(gate.shape)
+    if activation not in GATE_COEFFICIENTS:
+        known = " or ".join(GATE_COEFFICIENTS)
+        raise ValueError(f"gated: the activation {activation!r} has no kernel. Use {known}.")
+    return operators.gated(_rows(gate), _rows(up), *GATE_COEFFICIENTS[activation]).view(gate.shape)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor
 
 from headway import native
+from headway.native.arguments import attention_workspace, head_workspace
 from headway.torch.calls import call
 
 ROWS_IN_PART = 64  # Of a sum or a maximum over rows.
-# Attention's backward pass cuts each key head's queries into parts, for this many tasks where rows are long enough.
-TASKS = 32
-LEAST_QUERIES_IN_PART = 512
-TOKENS_AT_A_TIME = 512  # Through the head.
 MOST_INT8_TERMS = 2**17  # This many products of 127 by 127 fit in an int32.
 
 Run = Callable[..., None]
@@ -39,6 +36,7 @@ def _operator(function: Callable[..., Any]) -> Any:
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any, extra: tuple[Tensor, ...] = ()) -> None:
+    """Save the tensors among the inputs for the backward pass, and the other inputs as `ctx.options`."""
     ctx.save_for_backward(*(each for each in inputs if isinstance(each, Tensor)), *extra)
     ctx.options = [each for each in inputs if not isinstance(each, Tensor)]
 
@@ -111,6 +109,7 @@ def norm_gradient(
 
 
 def _keep_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    """Save what was normed: x + residual, or x where there is no residual."""
     x, residual, scale, bias, *ctx.options = inputs
     ctx.save_for_backward(output[1] if residual.shape[0] == x.shape[0] else x, scale)
     ctx.has_bias = bool(bias.shape[0] > 0)
@@ -209,15 +208,10 @@ def attention_gradient(
     soft_cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`kept` is the tensors that `attention` took and gave."""
-    query, key, value, query_segments, key_segments, offsets, output, log_sum_exp = kept
-    batch, keys, kv_heads, _ = key.shape
-    queries = query.shape[1] * query.shape[2] // kv_heads
-    parts = torch.sym_min(TASKS // torch.sym_max(batch * kv_heads, 1), queries // LEAST_QUERIES_IN_PART)
-    width = sum((size + 15) // 16 * 16 for size in (key.shape[3], value.shape[3]))
-    workspace = _floats(key, batch, kv_heads, torch.sym_max(parts, 1), keys, width)
+    query, key, value, *_ = kept
+    room = attention_workspace(query.shape, key.shape, value.shape, torch.sym_min, torch.sym_max)
     results = _like(query), _like(key), _like(value)
-    inputs = query, key, value, query_segments, key_segments, offsets, output, log_sum_exp
-    run(*inputs, d_output, d_log_sum_exp, *results, workspace, scale, window, soft_cap)
+    run(*kept, d_output, d_log_sum_exp, *results, _floats(key, *room), scale, window, soft_cap)
     return results
 
 
@@ -246,8 +240,8 @@ def head_loss(
     (tokens, embed), vocab = hidden.shape, head.shape[0]
     losses = _floats(hidden, tokens)
     gradients = _floats(hidden, tokens * int(by_hidden), embed), _floats(head, vocab * int(by_head), embed)
-    # An odd number of cache lines, so that the rows fall into different cache sets.
-    workspace = _floats(hidden, torch.sym_min(tokens + 1, TOKENS_AT_A_TIME), (vocab + 31) // 32 * 32 + 16)
+    # The kernel needs a row of room even for no tokens.
+    workspace = _floats(hidden, *head_workspace(tokens + 1, vocab, torch.sym_min))
     run(hidden, head, targets, weights, losses, *gradients, workspace, scale, soft_cap)
     return losses.sum(), *gradients
 
@@ -308,7 +302,7 @@ def int8_product(
     dtype: torch.dtype,
     transposed: bool,
 ) -> Tensor:
-    if left.shape[1] > MOST_INT8_TERMS or not native.library().hw_has_int8_product():
+    if left.shape[1] > MOST_INT8_TERMS or not native.has_int8_product():
         # These sums are exact too, so the numbers are the kernel's.
         scaled = (left.double() @ (right if transposed else right.T).double()).float() * of_rows[:, None]
         return (scaled * of_columns if of_columns.shape[0] else scaled).to(dtype)

@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from headway.native.arguments import attention_workspace
 from headway.ops.cpu.calls import Arrays, call, like, on_rows
-
-# The backward pass cuts each key head's queries into parts, for this many tasks where the rows are long enough.
-TASKS = 32
-LEAST_QUERIES_IN_PART = 512
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -33,11 +30,7 @@ def _forward(options: tuple[float, int, float], *inputs: Array) -> tuple[tuple[A
 
 def _backward(options: tuple[float, int, float], kept: Arrays, gradients: Arrays) -> tuple[Array | None, ...]:
     def local(query: Array, key: Array, value: Array, *rest: Array) -> tuple[Arrays, Arrays]:
-        batch, keys, kv_heads, _ = key.shape
-        queries = query.shape[1] * query.shape[2] // kv_heads
-        parts = max(1, min(TASKS // (batch * kv_heads), queries // LEAST_QUERIES_IN_PART))
-        width = sum(size + -size % 16 for size in (key.shape[3], value.shape[3]))
-        workspace = (batch, kv_heads, parts, keys, width), jnp.float32
+        workspace = attention_workspace(query.shape, key.shape, value.shape), jnp.float32
         results = [like(query), like(key), like(value), workspace]
         return call("attention_gradient", [query, key, value, *rest], results, *options)[:3], []
 

@@ -1,17 +1,16 @@
 """Gated activations and RoPE. Their backward passes need their inputs alone, and no float32 intermediate."""
 
 import functools
-import math
 
 import jax
 from jax import Array
 
+from headway.native.arguments import GATE_COEFFICIENTS
 from headway.ops.cpu.calls import Arrays, call, flat, like, on_rows
 
-# Each activation's kernel. "gated" takes the two coefficients of x * sigmoid(linear * x + cubic * x^3).
+# Each activation's kernel, and its options.
 GATES = {
-    "silu": ("gated", (1.0, 0.0)),
-    "gelu_tanh": ("gated", (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))),
+    **{name: ("gated", coefficients) for name, coefficients in GATE_COEFFICIENTS.items()},
     "gelu": ("gated_gelu", ()),
 }
 

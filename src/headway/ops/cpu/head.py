@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from headway.native.arguments import head_workspace
 from headway.ops.cpu.calls import Arrays, call, flat, on_rows
-
-# Each chunk of tokens reads the head twice and updates its gradient, so small chunks are bound by memory.
-TOKENS_AT_A_TIME = 512
 
 Options = tuple[float, float]  # The scale and the soft cap.
 
@@ -28,8 +26,7 @@ def by_token(
 
     def local(hidden: Array, targets: Array, weights: Array, head: Array) -> tuple[Arrays, Arrays]:
         tokens = targets.size
-        # An odd number of cache lines, so that the rows fall into different cache sets.
-        workspace = min(tokens, TOKENS_AT_A_TIME), vocab + -vocab % 32 + 16
+        workspace = head_workspace(tokens, vocab)
         shapes = (tokens,), (tokens * (gradients > 0), embed), (vocab * (gradients > 1), embed), workspace
         operands = flat(hidden), head, targets.ravel(), weights.ravel()
         results = [(shape, jnp.float32) for shape in shapes]
