@@ -180,10 +180,14 @@ def test_bad_input_gets_a_message_and_leaves_nothing(run, tmp_path, monkeypatch,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "empty.jsonl"]
 
 
-def test_the_data_commands_import_neither_jax_nor_pytorch(tiny_source, tmp_path):
+def test_the_data_commands_import_neither_jax_nor_pytorch_and_with_a_warm_cache_no_transformers(
+    tiny_source, tmp_path
+):
     command = ["data", "check", write(tmp_path / "a.jsonl", chats(2)), "--model", str(tiny_source.folder)]
     code = f"import sys, headway.cli; assert not headway.cli.run({command}); print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ, capture_output=True, text=True, check=True
     )
     assert not {"jax", "torch"} & set(done.stdout.split())
+    warm = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"jax", "torch", "transformers", "pyarrow", "grain"} & set(warm.stdout.split())

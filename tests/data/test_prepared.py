@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from headway import cli, hub
-from headway.data.tokenizing import key_of
+from headway.data.recipe import key_of
 from headway.errors import InputError
 from tests import tiny
 from tests.data import corpus, ray_head

@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from headway import data, hub
 from headway.config.data import DataSettings
+from headway.data.formatting import vocabulary
 from headway.data.untrained import check_chat_tokens
 from tests import tiny
 
@@ -52,6 +53,12 @@ def test_tokens_that_are_trained_or_unused_bring_no_warning(check):
     assert check({"embedding": table()}) == ({}, [])
     assert check({"embedding": table([tiny.PAD, tiny.START])}) == ({}, [])
     assert check({"embedding": table([tiny.END_TURN])}, {"text": "No chat."}) == ({}, [])
+
+
+def test_a_warm_start_with_trained_tokens_parses_no_vocabulary(check, monkeypatch):
+    check({"embedding": table()})
+    monkeypatch.delattr(vocabulary, "load")
+    assert check({"embedding": table()}) == ({}, [])
 
 
 def test_the_setting_gives_untrained_tokens_rows_of_their_own_and_changes_no_other(check, tmp_path):

@@ -98,7 +98,8 @@ def check(
     """
     data, tokenizer = _choose(file, model, config, sets)
     from headway.cli.data_output import print_report
-    from headway.data.check import read_all, refuse_as_a_run_would, report
+    from headway.data.check import read_all, refuse_as_a_run_would
+    from headway.data.figures import report
 
     with read_all(data, tokenizer, sample, tell) as checked:
         figures = {**report(checked), "sample": sample}

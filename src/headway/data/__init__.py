@@ -1,4 +1,12 @@
-"""From files to batches. Importing this imports neither JAX nor transformers."""
+"""From files to batches. Importing this imports neither JAX nor transformers.
+
+reading/      files to conversations and documents
+formatting/   those to tokens, and which of them are trained
+tokenizing    both for one shard; `building` and `prepared` bring a `store` of shards to completion
+rows          a store packed into rows, by `selection` and `packing`
+batches       the rows of each step, by `order`
+opening       all of that, from the settings
+"""
 
 from headway.data.batches import EvaluationData, TrainingData
 from headway.data.formatting import Formatter

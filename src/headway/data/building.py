@@ -16,18 +16,19 @@ from headway.config.data import DataSettings, DataSource
 from headway.data import reading
 from headway.data.accounting import tell_notes
 from headway.data.atomic import cannot_write, write_json
+from headway.data.recipe import key_of, recipe
 from headway.data.store import (
-    FORMAT,
     MANIFEST,
     Damaged,
     Store,
+    is_manifest,
     read_manifest,
     read_shard_summary,
     shard_folder,
     summarize,
     write_manifest,
 )
-from headway.data.tokenizing import Job, Shard, divide, key_of, recipe, shard_bytes
+from headway.data.tokenizing import Job, Shard, divide, shard_bytes
 from headway.data.workers import write_locally
 from headway.errors import InputError, Tell
 from headway.hub import Source
@@ -43,7 +44,7 @@ def source_files(source: DataSource, tell: Tell) -> list[reading.File]:
     files = reading.find_files(source.path, notes)
     for file in (file for file in files if Path(file.url).name == MANIFEST):
         with file.open() as stream:
-            if FORMAT.encode() in stream.read(100):
+            if is_manifest(stream):
                 folder = file.name.removesuffix(MANIFEST).rstrip("/")
                 raise InputError(
                     f"{source.path} takes in {folder}, which is prepared data. Such a folder is named by "

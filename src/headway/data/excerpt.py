@@ -9,7 +9,7 @@ import numpy as np
 from headway.config.data import DataSettings
 from headway.data import packing, showing
 from headway.data.formatting import Formatter
-from headway.data.rows import Batch, empty_batch
+from headway.data.rows import Batch, empty_batch, fill_slot
 from headway.errors import InputError, Tell
 from headway.hub import Source
 
@@ -38,12 +38,6 @@ class FirstExamples:
         for first in range(0, len(packed), batch_size):
             batch = empty_batch(len(rows), self._seq_len)
             for slot, row in enumerate(packed[first + rows.start : first + rows.stop]):
-                end = 0
-                for segment, example in enumerate((self._examples[index] for index in row), 1):
-                    at, end = end, end + len(example.tokens)
-                    batch["tokens"][slot, at:end] = example.tokens
-                    batch["positions"][slot, at:end] = np.arange(end - at)
-                    batch["segments"][slot, at:end] = segment
-                    batch["targets"][slot, at : end - 1] = example.tokens[1:]
-                    batch["weights"][slot, at : end - 1] = example.trained[1:]
+                examples = (self._examples[index] for index in row)
+                fill_slot(batch, slot, ((each.tokens, each.trained, len(each.tokens)) for each in examples))
             yield batch

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.config.data import DataSettings, DataSource
-from headway.data import accounting
+from headway.data import accounting, refusals
 from headway.data.batches import EvaluationData, TrainingData
 from headway.data.building import cached_store
 from headway.data.prepared import is_prepared, open_prepared
@@ -26,7 +26,7 @@ def open_training(
     stores = [rows.store for rows in packed]
     if any(map(is_prepared, sources + settings.sources("eval"))):  # Only then can the templates differ.
         stores += [open_store(source, settings, tokenizer, _silent) for source in settings.sources("eval")]
-    accounting.refuse_different_templates(stores)
+    refusals.refuse_different_templates(stores)
     accounting.tell_mixture(packed, settings.weights, tell)
     return TrainingData(packed, settings.weights, batch_size, seed if settings.shuffle else None)
 
@@ -43,9 +43,9 @@ def open_evaluation(settings: DataSettings, tokenizer: Source, *, tell: Tell) ->
     stores = (open_store(source, settings, tokenizer, _silent) for source in settings.sources("train"))
     packed = [pack(store, settings, "eval") for store in stores]
     for rows in packed:
-        accounting.refuse_long_examples(rows, settings)
+        refusals.refuse_long_examples(rows, settings)
         accounting.tell_counts(rows, tell)
-    accounting.refuse_if_none_held_out(packed, settings)
+    refusals.refuse_if_none_held_out(packed, settings)
     return EvaluationData(packed)
 
 
@@ -69,7 +69,7 @@ def open_store(source: DataSource, settings: DataSettings, tokenizer: Source, te
     if is_prepared(source):
         return open_prepared(source, settings, tokenizer, tell)
     store = cached_store(source, settings, tokenizer, tell)
-    accounting.refuse_bad_rows(store, settings)  # A run that skipped them may have filled the cache.
+    refusals.refuse_bad_rows(store, settings)  # A run that skipped them may have filled the cache.
     return store
 
 
@@ -82,7 +82,7 @@ def pack(store: Store, settings: DataSettings, side: Side, home: Path | None = N
 
 def pack_ahead(store: Store, settings: DataSettings, tell: Tell) -> Rows:
     """Keep the index beside prepared data, so that a run with the same settings only has to map it."""
-    accounting.refuse_bad_rows(store, settings)
+    refusals.refuse_bad_rows(store, settings)
     if settings.held_out:
         pack(store, settings, "eval", store.folder)
     return _accept(store, settings, "train", tell, store.folder)
@@ -96,7 +96,7 @@ def _accept(store: Store, settings: DataSettings, side: Side, tell: Tell, home: 
     accounting.tell_reading(store, tell)
     accounting.tell_bad_rows(store, tell)
     rows = pack(store, settings, side, home)
-    accounting.refuse_long_examples(rows, settings)
+    refusals.refuse_long_examples(rows, settings)
     accounting.tell_counts(rows, tell)
-    accounting.refuse_if_empty(rows)
+    refusals.refuse_if_empty(rows)
     return rows

@@ -13,6 +13,7 @@ from headway.config.reading import ReadingSettings
 from headway.data import formatting, reading
 from headway.data.atomic import PARTIAL
 from headway.data.building import Engine, source_files, write_shards, write_summary
+from headway.data.recipe import key_of, reading_settings, recipe
 from headway.data.store import (
     MANIFEST,
     VERSION_OF_PAIRS,
@@ -22,7 +23,7 @@ from headway.data.store import (
     read_manifest,
     write_manifest,
 )
-from headway.data.tokenizing import Job, divide, key_of, reading_settings, recipe, shard_bytes
+from headway.data.tokenizing import Job, divide, shard_bytes
 from headway.data.workers import write_locally
 from headway.errors import InputError, Tell
 from headway.hub import Source

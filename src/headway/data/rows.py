@@ -9,7 +9,7 @@ import hashlib
 import json
 import mmap
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -25,8 +25,10 @@ from headway.data.store import Damaged, Store, read_json
 
 # Raise this whenever the same data would give other rows or another order: a resume checks it.
 VERSION = 1
+# So many examples are packed together.
 WINDOW = 1 << 16
 
+# The part of an example that is used, among the store's tokens.
 EXTENT = np.dtype([("start", "<i8"), ("length", "<i8")])
 # Where a span `continues`, its example goes on in another row, and its last token still has a target.
 # A pair is one span of its whole length, even where its row has room only for a part.
@@ -34,6 +36,8 @@ SPAN = np.dtype([("start", "<i8"), ("length", "<i4"), ("continues", "?")])
 ROW = np.dtype("<i8")
 
 Batch = dict[str, np.ndarray]
+Segment = tuple[np.ndarray, np.ndarray, int]
+"""Its tokens, which of them are trained, and how many are inputs. One further token is only a target."""
 Layout = Literal["packed", "packed in order", "unpacked"]
 
 
@@ -68,18 +72,9 @@ class Rows:
 
     def fill(self, batch: Batch, slot: int, row: int) -> None:
         """Write a row into an empty slot of the batch. A pair takes two segments, of which the chosen is first."""
-        at = 0
-        for segment, (tokens, trained, length) in enumerate(self._sequences(row), 1):
-            end, last_target = at + length, at + len(tokens) - 1
-            batch["tokens"][slot, at:end] = tokens[:length]
-            batch["positions"][slot, at:end] = np.arange(length)
-            batch["segments"][slot, at:end] = segment
-            batch["targets"][slot, at:last_target] = tokens[1:]
-            batch["weights"][slot, at:last_target] = trained[1:]
-            at = end
+        fill_slot(batch, slot, self._segments(row))
 
-    def _sequences(self, row: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-        """Each one's tokens, which of them are trained, and how many are inputs."""
+    def _segments(self, row: int) -> Iterator[Segment]:
         for start, length, continues in self._spans[self._rows[row] : self._rows[row + 1]].tolist():
             tokens = self.store.read("tokens", start, length + continues)
             trained = self.store.read("trained", start, length + continues)
@@ -114,6 +109,19 @@ def empty_batch(rows: int, seq_len: int) -> Batch:
     return {**batch, "weights": np.zeros((rows, seq_len), np.float32)}
 
 
+def fill_slot(batch: Batch, slot: int, segments: Iterable[Segment]) -> None:
+    """Lay the segments end to end in an empty row of the batch."""
+    at = 0
+    for number, (tokens, trained, length) in enumerate(segments, 1):
+        end, last_target = at + length, at + len(tokens) - 1
+        batch["tokens"][slot, at:end] = tokens[:length]
+        batch["positions"][slot, at:end] = np.arange(length)
+        batch["segments"][slot, at:end] = number
+        batch["targets"][slot, at:last_target] = tokens[1:]
+        batch["weights"][slot, at:last_target] = trained[1:]
+        at = end
+
+
 def _map_array(path: Path, dtype: np.dtype) -> np.ndarray:
     try:
         if path.stat().st_size == 0:
@@ -146,7 +154,7 @@ def _write_index(folder: Path, store: Store, rule: Rule, layout: Layout) -> None
 
 
 def _write_extents(conversations: Path, documents: Path, store: Store, rule: Rule) -> Counts:
-    """List what is used on disk, where a shuffle can reach all of it without holding it."""
+    """Write the extent of each example that is used. On disk, a shuffle reaches them all in little memory."""
     counts = Counts()
     with conversations.open("wb") as conversation_file, documents.open("wb") as document_file:
         for block in select(store, rule):

@@ -14,8 +14,9 @@ from headway.data.building import source_files
 from headway.data.conversation import BadRow, Document
 from headway.data.formatting import Formatter
 from headway.data.prepared import is_prepared, open_prepared
+from headway.data.refusals import bad_row_error
 from headway.data.selection import Fate, fit_in_row, fit_pair_in_row
-from headway.data.tokenizing import bad_row_error, encode, is_conversation
+from headway.data.tokenizing import encode, is_conversation
 from headway.errors import InputError, Tell
 from headway.hub import Source
 

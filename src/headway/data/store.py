@@ -15,7 +15,7 @@ from dataclasses import asdict
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from headway.errors import InputError
 
 FORMAT = "headway-tokens"
 VERSION = 1
-# A Headway that knows no pairs must refuse them, and not train on each as one sequence.
+# Pairs have a version of their own, so that a Headway from before them refuses them, and does not misread them.
 VERSION_OF_PAIRS = "1-pairs"
 MANIFEST = "store.json"
 RECORDS_AT_ONCE = 1 << 16
@@ -58,10 +58,14 @@ def read_json(path: Path) -> Any:
         raise Damaged(path) from error
 
 
+def is_manifest(stream: IO[bytes]) -> bool:
+    return FORMAT.encode() in stream.read(100)
+
+
 def is_store(folder: Path) -> bool:
     try:
         with (folder / MANIFEST).open("rb") as stream:
-            return FORMAT.encode() in stream.read(100)
+            return is_manifest(stream)
     except (OSError, ValueError):
         return False
 

@@ -1,7 +1,5 @@
 """Dividing a source into shards, and turning the rows of one shard into tokens."""
 
-import hashlib
-import json
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,16 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from headway.config.data import DataSettings, DataSource
-from headway.config.reading import ReadingSettings
 from headway.data import formatting, pairs, reading
 from headway.data.atomic import whole_folder
 from headway.data.conversation import BadRow, Conversation, Document, Pair
+from headway.data.formatting.tokenizer import in_batches
 from headway.data.reading import File, Piece
+from headway.data.refusals import bad_row_error
 from headway.data.shard import ShardWriter
-from headway.data.store import VERSION, shard_folder
+from headway.data.store import shard_folder
 from headway.errors import InputError
 from headway.hub import Source
 
@@ -56,36 +54,9 @@ def divide(files: Sequence[File], source: DataSource, size: int) -> list[Shard]:
     return [tuple(pieces) for pieces in shards]
 
 
-def recipe(source: DataSource, settings: DataSettings, tokenizer: Source) -> dict[str, Any]:
-    """All that the tokens depend on, apart from the files."""
-    return {
-        "versions": [VERSION, reading.READER_VERSION],
-        "reading": reading_settings(source) | ({"pairs": True} if source.pairs else {}),
-        "formatting": formatting.fingerprint(tokenizer, settings),
-    }
-
-
-def reading_settings(source: ReadingSettings) -> dict[str, Any]:
-    values = {name: getattr(source, name) for name in ReadingSettings.model_fields}
-    # Data that was prepared before these existed is still the same data.
-    unset = {part for part in ("chosen", "rejected") if getattr(source.columns, part) is None}
-    return ReadingSettings.model_construct(**values).model_dump(mode="json", exclude={"columns": unset})
-
-
-def key_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def bad_row_error(place: object, cause: object) -> InputError:
-    return InputError(
-        f"{place}: {str(cause).rstrip('.')}. `headway data check` lists all such rows, "
-        'and data.bad_rows = "skip" leaves them out.'
-    )
-
-
 @dataclass
 class Job:
-    """What a worker needs to write any shard of one store. It is sent before its first use."""
+    """What a worker needs to write any shard of one store. It can be pickled until it has written one."""
 
     folder: Path
     key: str
@@ -136,7 +107,9 @@ class Job:
     def _encoded(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Encoded]]:
         pending: deque[Future[list[tuple[Entry, Encoded]]]] = deque()
         with ThreadPoolExecutor(THREADS) as threads:
-            for batch in _batches(entries):
+            for batch in in_batches(
+                entries, lambda entry: _characters(entry[2]), BATCH_CHARACTERS, BATCH_ROWS
+            ):
                 pending.append(threads.submit(_encode, self.formatter, batch))
                 if len(pending) > THREADS:
                     yield from pending.popleft().result()
@@ -165,18 +138,6 @@ def _refuse_if_changed(pieces: Shard) -> None:
     for file in dict.fromkeys(piece.file for piece in pieces):
         if [now.stamp for now in reading.find_files(file.url)] != [file.stamp]:
             raise InputError(f"{file.name} changed while it was being read. Run again when it is complete.")
-
-
-def _batches(rows: Iterable[Entry]) -> Iterator[list[Entry]]:
-    batch, characters = [], 0
-    for entry in rows:
-        batch.append(entry)
-        characters += _characters(entry[2])
-        if len(batch) >= BATCH_ROWS or characters >= BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
 
 
 def _characters(row: Row) -> int:

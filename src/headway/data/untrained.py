@@ -4,7 +4,7 @@ Tokens that never occur all get the same updates, so their rows end up alike, or
 then neither tell them apart nor learn to write one of them, and its replies never end.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ from jaxtyping import Array, Bool, Float, Int
 from headway import hub
 from headway.config.formatting import FormattingSettings
 from headway.data.batches import TrainingData
+from headway.data.formatting import vocabulary
 from headway.data.formatting.tokenizer import Tokenizer
+from headway.errors import Tell
 
 Table = Float[Array, "vocab embed"]
 
@@ -31,7 +33,7 @@ def check_chat_tokens(
     source: hub.Source,
     settings: FormattingSettings,
     training: TrainingData | None,
-    tell: Callable[[str], None],
+    tell: Tell,
 ) -> dict[str, Table]:
     """Warns of untrained chat tokens, or returns the tables with new rows for them if the settings ask.
 
@@ -77,7 +79,7 @@ def _chat_tokens(source: hub.Source, training: TrainingData, *, only_used: bool)
     """The template's added tokens. With `only_used`, those that end a reply or stand in the first rows."""
     batch = training.batch(0, range(SAMPLED_ROWS))
     used = {*training.stop_tokens, *np.unique(batch["tokens"][batch["segments"] > 0]).tolist()}
-    tokens = Tokenizer(source).markers(training.chat_template or "").values()
+    tokens = vocabulary.load_conventions(source).markers(training.chat_template or "").values()
     return [token for token in tokens if token in used or not only_used]
 
 

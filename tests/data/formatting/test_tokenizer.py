@@ -108,6 +108,17 @@ def test_a_faulty_cache_changes_no_token(source, tmp_path, monkeypatch, fault):
     assert Formatter(source, DEFAULTS).text_prompt("the end") == expected
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "conventions.json"])
+def test_a_damaged_saved_tokenizer_is_built_again_only_once(source, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HEADWAY_CACHE", str(tmp_path))
+    expected = Formatter(source, DEFAULTS).text_prompt("the end")
+    (saved,) = tmp_path.rglob(name)
+    saved.write_bytes(saved.read_bytes()[:100])
+    Formatter(source, DEFAULTS)
+    monkeypatch.delattr(hub, "load_tokenizer")
+    assert Formatter(source, DEFAULTS).text_prompt("the end") == expected
+
+
 def test_a_changed_tokenizer_is_not_read_from_the_cache(tmp_path):
     assert len(Formatter(edited_tokenizer(tmp_path), DEFAULTS).text_prompt("<new>")) == 5
     source = edited_tokenizer(tmp_path, lambda backend: backend.add_tokens(["<new>"]))

@@ -11,7 +11,7 @@ from headway.data.formatting.sandbox import RejectedError, Template
 # As in transformers, `reasoning_content` goes with `thinking`. No field at all means a part of the content.
 REASONING_FIELDS = [("reasoning_content", "thinking"), ("reasoning",), ("thought",), ()]
 
-# Digits, which survive a template that changes case.
+# Probes, from whose text a template is learned. They are digits, which survive a template that changes case.
 QUESTION = Message("user", "86420001")
 REPLY = Message("assistant", "86420002")
 # Nine letters are the one form of id that every known template accepts.

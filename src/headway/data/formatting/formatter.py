@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -113,20 +114,16 @@ class Formatter:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         """The tokens after which the model replies."""
-        try:
+        with _as_a_prompt():
             conversation, _ = rewrite(Conversation(tuple(messages), tuple(tools)), self._settings)
             text = self._typesetter.prompt(conversation)
             _check_unicode(text)
-        except BadRow as error:
-            raise InputError(f"The prompt cannot be used: {error}") from error
         return self._tokenizer.encode(text)
 
     def text_prompt(self, text: str) -> list[int]:
         """The tokens of a text for the model to continue, with no template."""
-        try:
+        with _as_a_prompt():
             _check_unicode(text)
-        except BadRow as error:
-            raise InputError(f"The prompt cannot be used: {error}") from error
         (tokens,) = self._tokenizer.encode_documents([Document(text, last=False)])
         # With nothing to continue, the model starts a new document.
         return tokens.tolist() or [self._tokenizer.end_token]
@@ -215,6 +212,7 @@ class Formatter:
         layout = self._typesetter.lay_out(conversation)
         _check_unicode(layout.text)
         if self._settings.train_on == "all":
+            # All that lies between the messages of weight 0.
             spans = [*layout.replies, *layout.others]
             edges = sorted(
                 edge for index, span in spans if not conversation.messages[index].trained for edge in span
@@ -226,6 +224,15 @@ class Formatter:
             trained = [span for index, span in layout.replies if index in replies]
         # With an example for each reply, no reasoning goes untrained.
         return _Draft(layout.text, trained, notes if self._settings.split_replies else notes + layout.notes)
+
+
+@contextmanager
+def _as_a_prompt() -> Iterator[None]:
+    """What would be a bad row in a file ends a request."""
+    try:
+        yield
+    except BadRow as error:
+        raise InputError(f"The prompt cannot be used: {error}") from error
 
 
 def _check_unicode(text: str) -> None:

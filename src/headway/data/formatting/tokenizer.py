@@ -1,8 +1,9 @@
 """Text to tokens: in batches, with masks from character spans, and in bounded memory for long texts."""
 
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Int32
@@ -16,10 +17,13 @@ Tokens = Int32[np.ndarray, " length"]
 Mask = Bool[np.ndarray, " length"]
 
 # The tokenizer needs some hundred bytes for each character that it is given at once.
+BATCH_CHARACTERS = 2**20
+# So a text of more characters than `LONG` is given in windows, which overlap.
+LONG = 2**21
 WINDOW = 2**16
 OVERLAP = 2**10
-BATCH_CHARACTERS = 2**20
-LONG = 2**21
+
+Item = TypeVar("Item")
 
 
 class Tokenizer:
@@ -28,15 +32,10 @@ class Tokenizer:
         self.templates, self.named_tokens = conventions.templates, conventions.named_tokens
         self.start_token, self.end_token = conventions.start_token, conventions.end_token
         self.escapes_special_text = conventions.escapes_special_text
-        added = self._backend.get_added_tokens_decoder()
-        self._added = {token.content: number for number, token in added.items() if token.content.strip()}
-        self._added_ids = set(self._added.values())
-        self.special = {token.content for token in added.values() if token.special}
-
-    def markers(self, template: str) -> dict[str, int]:
-        """The added tokens that a template spells out or names, with their ids."""
-        named = {text for name, text in self.named_tokens.items() if name in template}
-        return {text: number for text, number in self._added.items() if text in template or text in named}
+        self.markers = conventions.markers
+        self._added_ids = set(conventions.added_tokens.values())
+        added = self._backend.get_added_tokens_decoder().values()
+        self.special = {token.content for token in added if token.special}
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self._backend.decode([int(token) for token in tokens], skip_special_tokens=False)
@@ -48,11 +47,7 @@ class Tokenizer:
         self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
     ) -> list[tuple[Tokens, Mask]]:
         """Each whole text's tokens, and which of them hold any character of its spans."""
-        encodings = (
-            encoding
-            for batch in _batches(texts)
-            for encoding in self._backend.encode_batch(batch, add_special_tokens=False)
-        )
+        encodings = _encode_all(self._backend.encode_batch, texts)
         return [self._masked(encoding, own) for encoding, own in zip(encodings, spans, strict=True)]
 
     def _masked(self, encoding: Any, spans: Sequence[Span]) -> tuple[Tokens, Mask]:
@@ -73,11 +68,8 @@ class Tokenizer:
         # Some tokenizers put a space before any text, which a later part of a document must not get.
         leads = ["" if part.first else "a" if part.text[:1].isspace() else "a\n" for part in documents]
         texts = [lead + document.text for lead, document in zip(leads, documents, strict=True)]
-        short = [text for text in texts if len(text) <= LONG]
-        encodings = (
-            encoding
-            for batch in _batches(short)
-            for encoding in self._backend.encode_batch_fast(batch, add_special_tokens=False)
+        encodings = _encode_all(
+            self._backend.encode_batch_fast, [text for text in texts if len(text) <= LONG]
         )
         results = []
         for document, lead, text in zip(documents, leads, texts, strict=True):
@@ -125,14 +117,21 @@ class Tokenizer:
         return np.array(encoding.ids, np.int32), begin + np.array([start for start, _ in encoding.offsets])
 
 
-def _batches(texts: Iterable[str]) -> Iterable[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
-        if size >= BATCH_CHARACTERS:
+def in_batches(
+    items: Iterable[Item], characters_of: Callable[[Item], int], characters: int, most_items: float = math.inf
+) -> Iterator[list[Item]]:
+    """A batch ends with the item that brings it to either limit."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += characters_of(item)
+        if size >= characters or len(batch) >= most_items:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _encode_all(encode_batch: Callable[..., list[Any]], texts: Iterable[str]) -> Iterator[Any]:
+    for batch in in_batches(texts, len, BATCH_CHARACTERS):
+        yield from encode_batch(batch, add_special_tokens=False)

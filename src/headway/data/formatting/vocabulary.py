@@ -6,9 +6,11 @@ result may split text otherwise than the file says. SmolLM2's does.
 
 import hashlib
 import json
+import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 import tokenizers
 
@@ -17,7 +19,11 @@ from headway.cache import cache_folder
 from headway.data.atomic import whole_folder
 from headway.errors import HeadwayError, InputError
 
+# Of the tokenizer that is built. Prepared data records it.
 VERSION = 1
+# Of the files that it is saved in.
+FILES_VERSION = 2
+_UNREADABLE = (OSError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -27,12 +33,19 @@ class Conventions:
     templates: str | dict[str, str] | None
     named_tokens: dict[str, str]
     """The variables that a template gets, such as `eos_token`."""
+    added_tokens: dict[str, int]
+    """The ids of the tokens that are matched whole, other than white space."""
     start_token: int | None
     """None unless the tokenizer puts it before a text."""
     end_token: int
     splits_special_tokens: bool
     escapes_special_text: bool
     """Whether, at inference, a special token that a message spells out is read as ordinary text."""
+
+    def markers(self, template: str) -> dict[str, int]:
+        """The added tokens that a template spells out or names, with their ids."""
+        named = {text for name, text in self.named_tokens.items() if name in template}
+        return {text: token for text, token in self.added_tokens.items() if text in template or text in named}
 
 
 def identify(source: hub.Source) -> str:
@@ -49,11 +62,14 @@ def identify(source: hub.Source) -> str:
 
 def load(source: hub.Source) -> tuple[tokenizers.Tokenizer, Conventions]:
     """The tokenizer, less everything that it would add or cut by itself."""
-    folder = cache_folder("tokenizers") / identify(source)
+    folder = _folder(source)
+    was_saved = folder.exists()
     try:
-        conventions = Conventions(**json.loads((folder / "conventions.json").read_bytes()))
+        conventions = _saved_conventions(folder)
         backend = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
-    except (OSError, TypeError, ValueError):
+    except _UNREADABLE:
+        if was_saved:
+            shutil.rmtree(folder, ignore_errors=True)
         backend, conventions = _build(source)
         # A cache that cannot be written costs only time.
         with suppress(HeadwayError), whole_folder(folder) as draft:
@@ -61,6 +77,22 @@ def load(source: hub.Source) -> tuple[tokenizers.Tokenizer, Conventions]:
             (draft / "tokenizer.json").write_bytes(backend.to_str().encode())
     backend.encode_special_tokens = conventions.splits_special_tokens
     return backend, conventions
+
+
+def load_conventions(source: hub.Source) -> Conventions:
+    """Once the tokenizer is saved, this does not have to parse its vocabulary."""
+    try:
+        return _saved_conventions(_folder(source))
+    except _UNREADABLE:
+        return load(source)[1]
+
+
+def _folder(source: hub.Source) -> Path:
+    return cache_folder("tokenizers") / f"{identify(source)}-{FILES_VERSION}"
+
+
+def _saved_conventions(folder: Path) -> Conventions:
+    return Conventions(**json.loads((folder / "conventions.json").read_bytes()))
 
 
 def _build(source: hub.Source) -> tuple[tokenizers.Tokenizer, Conventions]:
@@ -73,9 +105,11 @@ def _build(source: hub.Source) -> tuple[tokenizers.Tokenizer, Conventions]:
         )
     if loaded.eos_token_id is None:
         raise InputError(f"The tokenizer of {source.name} has no end token. Set eos_token in its config.")
+    added = backend.get_added_tokens_decoder()
     conventions = Conventions(
         templates=loaded.chat_template,
         named_tokens=dict(loaded.special_tokens_map),
+        added_tokens={token.content: number for number, token in added.items() if token.content.strip()},
         start_token=loaded.bos_token_id if loaded.encode("a")[:1] == [loaded.bos_token_id] else None,
         end_token=loaded.eos_token_id,
         splits_special_tokens=bool(loaded.split_special_tokens),

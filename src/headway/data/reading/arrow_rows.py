@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 from headway.data.conversation import BadRow
 from headway.data.reading.compression import damaged, is_compressed, local_copy, open_bytes
 from headway.data.reading.files import File
-from headway.data.reading.pieces import Piece, Place, Rows
-from headway.data.reading.values import check_depth, quote, unpack
+from headway.data.reading.parsing import check_depth, unpack
+from headway.data.reading.pieces import FileRows, Piece, Place
+from headway.data.reading.values import quote
 from headway.errors import InputError
 
 BATCH_ROWS = 128
@@ -32,7 +33,7 @@ def split_parquet(file: File, piece_bytes: int) -> list[Piece]:
     return pieces
 
 
-def read_parquet(piece: Piece) -> Rows:
+def read_parquet(piece: Piece) -> FileRows:
     with _open_seekable(piece.file) as stream:
         table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         yield from _rows(_parquet_batches(table, piece), piece)
@@ -46,7 +47,7 @@ def _parquet_batches(table: pq.ParquetFile, piece: Piece) -> Iterator[pa.RecordB
         start += table.metadata.row_group(group).num_rows
 
 
-def read_arrow(piece: Piece, head: bytes) -> Rows:
+def read_arrow(piece: Piece, head: bytes) -> FileRows:
     with _open_seekable(piece.file) as stream:
         if head.startswith(b"ARROW1"):
             table = pa.ipc.open_file(stream)
@@ -73,7 +74,7 @@ def _explained(file: File) -> Iterator[None]:
         raise damaged(file, error) from error
 
 
-def _rows(batches: Iterable[pa.RecordBatch], piece: Piece) -> Rows:
+def _rows(batches: Iterable[pa.RecordBatch], piece: Piece) -> FileRows:
     index = 0
     for batch in batches:
         names = batch.schema.names

@@ -7,7 +7,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from headway.data.conversation import BadRow
-from headway.data.reading.values import as_json, as_text, is_empty, plain_name, quote, quote_all, unpack
+from headway.data.reading.parsing import unpack
+from headway.data.reading.values import as_json, as_text, is_empty, plain_name, quote, quote_all
 
 # Other braces, such as those of JSON in a prompt, stand for themselves.
 FIELD = re.compile(r"\{\{|\}\}|\{(\w[^{}\"\n]*)\}")

@@ -13,8 +13,9 @@ from typing import IO, Any
 from headway.data.conversation import BadRow
 from headway.data.reading.compression import open_bytes
 from headway.data.reading.encodings import Sample, as_lines, check_decoded
-from headway.data.reading.pieces import Piece, Place, Rows
-from headway.data.reading.values import MAX_CHARACTERS, TOO_LONG, plain_name, quote
+from headway.data.reading.parsing import MAX_CHARACTERS, TOO_LONG
+from headway.data.reading.pieces import FileRows, Piece, Place
+from headway.data.reading.values import plain_name, quote
 from headway.errors import InputError
 
 SEPARATORS = ",\t;|"
@@ -81,7 +82,7 @@ def _quoting(quoted: bool) -> Any:
     return csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
 
 
-def read_csv(piece: Piece, sample: Sample, layout: Layout, notes: Counter[str]) -> Rows:
+def read_csv(piece: Piece, sample: Sample, layout: Layout, notes: Counter[str]) -> FileRows:
     with open_bytes(piece.file) as stream:
         lines = _lines(as_lines(stream, sample.encoding), piece)
         for title in islice(lines, layout.title_lines):

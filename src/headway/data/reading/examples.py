@@ -8,24 +8,16 @@ from typing import Any
 from headway.config.reading import ReadingSettings
 from headway.data.conversation import BadRow, Conversation, Document, Message, Pair, Role
 from headway.data.reading import preferences
-from headway.data.reading.columns import Column, parse_column
+from headway.data.reading.columns import Column
 from headway.data.reading.formats import read_rows
 from headway.data.reading.grouping import group_rows
 from headway.data.reading.messages import MessageReader, holds_messages
-from headway.data.reading.pieces import Piece, Place, Rows
+from headway.data.reading.parsing import MAX_CHARACTERS, TOO_LONG, unpack
+from headway.data.reading.pieces import FileRows, Piece, Place
 from headway.data.reading.shapes import NAMES, PREFERENCES, Shapes
 from headway.data.reading.tools import read_tools
 from headway.data.reading.turns import tidy_turns
-from headway.data.reading.values import (
-    MAX_CHARACTERS,
-    TOO_LONG,
-    as_text,
-    is_empty,
-    kind_of,
-    plain_name,
-    quote,
-    unpack,
-)
+from headway.data.reading.values import as_text, is_empty, kind_of, plain_name, quote
 from headway.errors import InputError
 
 READER_VERSION = 1
@@ -35,9 +27,10 @@ BY_COLUMN = 'the table is stored by column. Write it by row, as to_json(orient="
 NO_PAIRS = (
     'train.objective = "dpo" needs rows with "chosen" and "rejected", and this is plain text. Unset it.'
 )
+# The parts that belong to a whole conversation, and to none of its turns.
 SHARED = ("system", "tools")
-TRANSCRIPTS = "Pairs whose Human: and Assistant: transcripts were read as conversations"
 EXTRAS = ("reasoning", *SHARED)
+TRANSCRIPTS = "Pairs whose Human: and Assistant: transcripts were read as conversations"
 Examples = Iterator[tuple[Place, Conversation | Document | Pair | BadRow]]
 
 
@@ -62,7 +55,7 @@ class _Builder:
         self.shapes = Shapes(settings.columns, settings.pairs)
         self.messages = MessageReader(settings, notes)
 
-    def each(self, rows: Rows) -> Examples:
+    def each(self, rows: FileRows) -> Examples:
         for place, row in rows:
             if isinstance(row, Document) and self.settings.pairs:
                 raise InputError(f"{place}: {NO_PAIRS}")
@@ -73,10 +66,10 @@ class _Builder:
             if example is not None:
                 yield place, example
 
-    def grouped(self, rows: Rows) -> Examples:
-        columns = self.settings.columns
-        mapped = {part: parse_column(text) for part, text in columns if text}
-        for group in group_rows(rows, columns, self.notes):
+    def grouped(self, rows: FileRows) -> Examples:
+        """For a table with one message a row."""
+        mapped = self.shapes.mapped
+        for group in group_rows(rows, self.settings.columns, self.notes):
             first = group[0][1]
             shared = {
                 part: Column((key,)) for part in SHARED for key in first if plain_name(key) in NAMES[part]
@@ -190,7 +183,7 @@ class _Builder:
     def _side(self, row: dict[str, Any], column: Column, role: Role) -> list[Message]:
         value = column.value(row, self.notes)
         if isinstance(value, str) and value[:1].isalnum():
-            return [Message(role, value)]  # The usual case, at once.
+            return [Message(role, value)]  # Plain text, as nearly always.
         if not column.literals and holds_messages(value):
             return self.messages.read_list(value, column.label)
         if is_empty(value):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from headway.cache import cache_folder
 from headway.data.reading import remote
@@ -89,11 +89,9 @@ def fingerprint(file: File) -> str:
 
 
 def _hash_content(file: File) -> str:
-    digest = hashlib.sha256()
+    stream: Any
     with file.open() as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _list_local(pattern: str) -> tuple[list[str], bool]:

@@ -10,7 +10,7 @@ from headway.data.reading.compression import is_compressed, open_bytes
 from headway.data.reading.encodings import GUESSED, Sample, sample_text
 from headway.data.reading.files import File
 from headway.data.reading.names import SUFFIXES, suffix_of
-from headway.data.reading.pieces import Piece, Rows
+from headway.data.reading.pieces import FileRows, Piece
 from headway.data.reading.shapes import expected_columns
 from headway.errors import InputError
 
@@ -51,7 +51,7 @@ def split_file(file: File, settings: ReadingSettings, piece_bytes: int) -> list[
     return whole
 
 
-def read_rows(piece: Piece, settings: ReadingSettings, notes: Counter[str]) -> Rows:
+def read_rows(piece: Piece, settings: ReadingSettings, notes: Counter[str]) -> FileRows:
     form, head, sample = _inspect(piece.file, settings)
     if form == "text" and any(column for _, column in settings.columns):
         notes["Files of plain text, to which data.columns does not apply"] += 1

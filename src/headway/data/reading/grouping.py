@@ -14,7 +14,7 @@ from typing import Any
 from headway.config.reading import Columns
 from headway.data.conversation import BadRow
 from headway.data.reading.columns import Column, parse_column
-from headway.data.reading.pieces import Place, Rows
+from headway.data.reading.pieces import FileRows, Place
 from headway.data.reading.values import as_text, kind_of, quote
 from headway.errors import InputError
 
@@ -24,7 +24,7 @@ IN_ORDER = """
 """
 
 
-def group_rows(rows: Rows, columns: Columns, notes: Counter[str]) -> Iterator[list[tuple[Place, Any]]]:
+def group_rows(rows: FileRows, columns: Columns, notes: Counter[str]) -> Iterator[list[tuple[Place, Any]]]:
     """Each conversation's rows, with the conversations in the order in which they first appear."""
     conversation = parse_column(columns.conversation or "")
     order = parse_column(columns.order) if columns.order else None

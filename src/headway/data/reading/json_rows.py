@@ -9,17 +9,10 @@ from typing import IO, Any
 from headway.data.conversation import BadRow
 from headway.data.reading.compression import open_bytes, stream_of
 from headway.data.reading.encodings import Sample, as_lines, check_decoded
-from headway.data.reading.pieces import Piece, Place, Rows
+from headway.data.reading.parsing import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, decode_json, syntax_fault
+from headway.data.reading.pieces import FileRows, Piece, Place
 from headway.data.reading.shapes import KNOWN
-from headway.data.reading.values import (
-    MAX_CHARACTERS,
-    TOO_DEEP,
-    TOO_LONG,
-    decode_json,
-    plain_name,
-    quote,
-    syntax_fault,
-)
+from headway.data.reading.values import plain_name, quote
 from headway.errors import InputError
 
 BLOCK = 1 << 16
@@ -45,7 +38,7 @@ def can_split(sample: Sample) -> bool:
     return plain and _newline(sample) == "\n" and is_json_lines(sample)
 
 
-def read_json(piece: Piece, sample: Sample) -> Rows:
+def read_json(piece: Piece, sample: Sample) -> FileRows:
     with open_bytes(piece.file) as stream:
         if not is_json_lines(sample):
             yield from _Values(as_lines(stream, sample.encoding), piece, sample).rows()
@@ -131,19 +124,19 @@ class _Values:
         self.stream, self.piece, self.sample = stream, piece, sample
         self.window, self.position, self.line = "", 0, 1
 
-    def rows(self) -> Rows:
+    def rows(self) -> FileRows:
         if "\n" in self.sample.text.strip():
             return self._rows()
         # In a file that is all one line, a line number would not help to find a row.
         return ((Place(self.piece, "row", index), row) for index, (_, row) in enumerate(self._rows(), 1))
 
-    def _rows(self) -> Rows:
+    def _rows(self) -> FileRows:
         if _wrapper_end(self.sample.text) is not None:
             yield from self._wrapped_array()
         while sign := self._next_sign():
             yield from self._array() if sign == "[" else [self._value()]
 
-    def _wrapped_array(self) -> Rows:
+    def _wrapped_array(self) -> FileRows:
         self._extend(len(self.sample.text) + 1)
         self._advance(_wrapper_end(self.window) or 0)
         yield from self._array()
@@ -159,7 +152,7 @@ class _Values:
         if self._next_sign():
             raise self._fault("more follows the object that holds the rows. Give each object its own file.")
 
-    def _array(self) -> Rows:
+    def _array(self) -> FileRows:
         self._expect("[")
         while self._next_sign() not in ("]", ""):
             yield self._value()

@@ -8,6 +8,7 @@ from typing import Any
 from headway.config.reading import ReadingSettings
 from headway.data.conversation import BadRow, Message, Role, ToolCall
 from headway.data.reading.columns import parse_column
+from headway.data.reading.parsing import unpack, without_nulls
 from headway.data.reading.tools import read_tool_calls
 from headway.data.reading.values import (
     as_json,
@@ -18,8 +19,6 @@ from headway.data.reading.values import (
     plain_name,
     quote,
     quote_all,
-    unpack,
-    without_nulls,
 )
 
 CALL_ROLES = ("function_call", "tool_call")
@@ -134,7 +133,7 @@ class MessageReader:
             self.notes[f"Messages with keys that were ignored ({quote_all(dict.fromkeys(keys))})"] += 1
 
     def _simple(self, item: dict[str, Any]) -> Message | None:
-        """Nearly every message is a role and some text, which takes a fifth of the time to read."""
+        """A short cut, five times as fast, for a message that is only a role and some text."""
         name, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
         if isinstance(name, str) and isinstance(text, str) and name in self.roles and name not in CALL_ROLES:
             return None if text.isspace() or not text else Message(self.roles[name], text)

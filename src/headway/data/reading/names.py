@@ -1,5 +1,6 @@
 """What a file's name says: its format, and whether it is data or only lies beside data."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -51,10 +52,7 @@ def choose_data_files(pattern: str, names: list[str], is_folder: bool, notes: Co
 
 
 def _refuse_mixed_splits(folder: str, names: list[str]) -> None:
-    parent = names[0].rpartition("/")[0] if names else ""
-    while parent and not all(name.startswith(parent + "/") for name in names):
-        parent = parent.rpartition("/")[0]
-    shared = len(parent)
+    shared = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 (they may be URLs)
     splits: dict[str, str] = {}
     for name in names:
         if match := SPLIT.search(name[shared:].lower()):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from headway.data.reading.files import File
 
-Rows = Iterator[tuple["Place", Any]]
+FileRows = Iterator[tuple["Place", Any]]
 """What the reader of a format gives: for each row its columns, a `Document` or a `BadRow`."""
 
 

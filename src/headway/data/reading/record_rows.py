@@ -13,8 +13,8 @@ from google_crc32c import value as crc32c
 from headway.data.conversation import BadRow
 from headway.data.reading.compression import damaged, local_copy, open_bytes
 from headway.data.reading.files import File
-from headway.data.reading.pieces import Piece, Place, Rows
-from headway.data.reading.values import MAX_CHARACTERS, TOO_LONG, unpack
+from headway.data.reading.parsing import MAX_CHARACTERS, TOO_LONG, unpack
+from headway.data.reading.pieces import FileRows, Piece, Place
 from headway.errors import InputError
 
 MAX_RECORD_BYTES = 4 * MAX_CHARACTERS
@@ -25,7 +25,7 @@ def is_tfrecord(head: bytes) -> bool:
     return head[8:12] == _checksum(head[:8])
 
 
-def read_tfrecord(piece: Piece) -> Rows:
+def read_tfrecord(piece: Piece) -> FileRows:
     """A record is its length, that length's checksum, the data, and the data's checksum."""
     with open_bytes(piece.file) as stream:
         for index in count(1):
@@ -56,7 +56,7 @@ def split_arrayrecord(file: File, piece_bytes: int) -> list[Piece]:
     return [Piece(file, file.size * (stop - start) // total, start, stop) for start, stop in ranges]
 
 
-def read_arrayrecord(piece: Piece) -> Rows:
+def read_arrayrecord(piece: Piece) -> FileRows:
     with _open_arrayrecord(piece.file) as reader:
         stop = reader.num_records() if piece.stop is None else piece.stop
         for start in range(piece.start, stop, BATCH_ROWS):

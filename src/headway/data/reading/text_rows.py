@@ -8,7 +8,7 @@ from typing import IO
 from headway.data.conversation import BadRow, Document
 from headway.data.reading.compression import open_bytes
 from headway.data.reading.encodings import UNDECODABLE, Sample, as_lines, check_decoded
-from headway.data.reading.pieces import Piece, Place, Rows
+from headway.data.reading.pieces import FileRows, Piece, Place
 from headway.errors import InputError
 
 # Small enough for one call to the tokenizer to hold several parts, which it shares among the cores.
@@ -17,7 +17,7 @@ PART = 1 << 16
 CUTS = [re.compile(r".*\S\n(?=\w)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL)]
 
 
-def read_text(piece: Piece, sample: Sample, separator: str | None, notes: Counter[str]) -> Rows:
+def read_text(piece: Piece, sample: Sample, separator: str | None, notes: Counter[str]) -> FileRows:
     # A shell passes '\n' as two characters.
     separator = (separator or "").replace("\\n", "\n")
     line, first = 1, True

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from headway.data.conversation import BadRow, ToolCall
+from headway.data.reading.parsing import unpack, without_nulls
 from headway.data.reading.values import (
     as_json,
     as_text,
@@ -13,8 +14,6 @@ from headway.data.reading.values import (
     plain_name,
     quote,
     quote_all,
-    unpack,
-    without_nulls,
 )
 
 # In a JSON Schema these may truly be null. Any other null shows that a table has filled the schema.
