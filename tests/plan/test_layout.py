@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -201,3 +202,23 @@ def test_dpo_costs_one_more_product_with_a_trained_head():
     plain, dpo = (on(*sets, fsdp=8).time_parts["compute"] for sets in ([], ["train.objective=dpo"]))
     product = 2 * 4 * 4096 * 128256 * 4096
     assert dpo - plain == pytest.approx(product / (FITTED.gpu * data_sheet("h100").flops("bfloat16")))
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "tflops", "link_bandwidth"),
+    [
+        ("gpu", "NVIDIA H100 80GB HBM3", 989, 450),
+        ("gpu", "NVIDIA H100 PCIe", 756, 64),
+        ("gpu", "NVIDIA GB200", 2500, 900),
+        ("gpu", "NVIDIA L4", 312, 32),
+        ("tpu", "TPU v5 lite", 197, 200),
+        ("tpu", "TPU v5", 459, 600),
+        ("tpu", "TPU v4", 275, 600),
+    ],
+)
+def test_a_device_at_hand_gets_the_figures_of_its_kind(platform, kind, tflops, link_bandwidth, monkeypatch):
+    devices = [SimpleNamespace(platform=platform, device_kind=kind)] * 4
+    for name in ("devices", "local_devices"):
+        monkeypatch.setattr(f"jax.{name}", lambda: devices)
+    found = local_hardware(GIB, 4)
+    assert (found.tflops, found.link_bandwidth, found.linked_devices) == (tflops, link_bandwidth, 4)

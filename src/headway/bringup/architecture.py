@@ -7,7 +7,7 @@ from typing import Any
 from headway.layers import Layer, Residual
 from headway.models import Model
 
-# How a checkpoint names and lays out a layer, and the width that all layers share.
+# Fields that are not shown: how a checkpoint names and lays out a layer, and the width that all layers share.
 UNSAID = ("name", "width", "fused", "transposed", "apart", "published_apart", "axes", "axis")
 
 

@@ -1,23 +1,21 @@
 """The comparisons that `model verify` makes, all in float32."""
 
 import re
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from headway import hf, hub, models, ops
-from headway.bringup.golden import EMBEDDINGS, Golden, sample
+from headway import hf, hub, models
+from headway.bringup.golden import Golden, sample
+from headway.bringup.subject import Subject
 from headway.hf.layout import Piece, match, open_tensors, own_name
 from headway.hf.tensor_file import regions
-from headway.layers import Weights
 from headway.layers.rope import Dynamic
-from headway.models import Model, stack
+from headway.models import Model
 
 MOST_KL = 1e-6
 # Of a tensor, relative to the largest magnitude in the reference's.
@@ -34,47 +32,6 @@ class Check:
     # The module or tensor at which it first fails.
     place: str | None = None
     figures: Mapping[str, float] = field(default_factory=dict)
-
-
-class Subject:
-    """A model with its weights. Every row has one length, so that the forward pass compiles once."""
-
-    def __init__(self, model: Model, weights: Weights, tokens: np.ndarray) -> None:
-        self.model, self.weights, self.tokens = model, weights, tokens.astype(np.int32)
-        self._trace = jax.jit(partial(_trace, model))
-        self._logits = jax.jit(partial(models.logits, model))
-
-    def row(self, *examples: np.ndarray) -> list[np.ndarray]:
-        """Tokens, positions and segments. Padding holds real tokens, which would show if they leaked."""
-        tokens, positions, segments = self.tokens.copy(), *np.zeros((2, len(self.tokens)), np.int32)
-        start = 0
-        for number, example in enumerate(examples, 1):
-            span = slice(start, start + len(example))
-            tokens[span], positions[span], segments[span] = example, np.arange(len(example)), number
-            start = span.stop
-        return [each[None] for each in (tokens, positions, segments)]
-
-    def outputs(self, *examples: np.ndarray) -> dict[str, np.ndarray]:
-        traced = self._trace(self.weights, *self.row(*examples))
-        return {name: np.asarray(output)[0] for name, output in traced.items()}
-
-    def logits(self, outputs: Mapping[str, np.ndarray], positions: np.ndarray) -> np.ndarray:
-        return np.asarray(self._logits(self.weights, [*outputs.values()][-1][positions]))
-
-    def gradients(self, targets: np.ndarray) -> dict[str, np.ndarray]:
-        """Of the mean cross-entropy, computed as training computes it, without any balance loss."""
-        shares = np.append(np.full(len(targets), 1 / len(targets)), 0).astype(np.float32)[None]
-        wanted = np.append(targets, 0).astype(np.int32)[None]
-
-        def loss(weights: Weights, row: list[jax.Array], wanted: jax.Array, shares: jax.Array) -> jax.Array:
-            hidden, _ = models.forward(self.model, weights, *row, dtype=jnp.float32)
-            head, scale, soft_cap = models.head(self.model, weights)
-            if soft_cap is None:
-                # A softmax ignores what all rows share. Trained rows share much, and it multiplies rounding.
-                head = head - jax.lax.stop_gradient(head.mean(axis=0))
-            return ops.head_loss(hidden, head, wanted, shares, scale=scale, soft_cap=soft_cap)
-
-        return jax.device_get(jax.jit(jax.grad(loss))(self.weights, self.row(self.tokens), wanted, shares))
 
 
 def layers(model: Model, outputs: Mapping[str, np.ndarray], golden: Golden) -> Check:
@@ -153,7 +110,7 @@ def packing(subject: Subject) -> Check:
 def decoding(subject: Subject) -> Check:
     """Two prompts of unequal length, continued through the cache, against the plain forward pass."""
     scalings = [rope.scaling for rope in subject.model.ropes]
-    # Past this length a cache keeps keys that were turned by an older base, here as in transformers.
+    # Past this length a cache keeps keys that an older RoPE base rotated, here as in transformers.
     exact = min([len(subject.tokens), *(it.original_length for it in scalings if isinstance(it, Dynamic))])
     steps = min(DECODED_TOKENS, exact - 1)
     sequences = [subject.tokens[:exact], subject.tokens[-max(steps + 1, exact // 3) :]]
@@ -188,12 +145,6 @@ def export(subject: Subject, source: hub.Source, to: Path) -> Check:
 def block_of(model: Model, name: str) -> int | None:
     found = re.match(rf"{re.escape(model.blocks_name)}\.(\d+)", name)
     return int(found[1]) if found else None
-
-
-def _trace(model: Model, weights: Weights, *row: jax.Array) -> OrderedDict[str, jax.Array]:
-    tokens, positions, segments = row
-    _, *later = models.trace(model, weights, tokens, positions, segments, dtype=jnp.float32).items()
-    return OrderedDict([(EMBEDDINGS, stack.embed(model, weights, tokens, positions, jnp.float32)), *later])
 
 
 def _first_difference(

@@ -127,7 +127,7 @@ def _config(path: Path, metadata: Mapping[str, str], key: str) -> dict[str, Any]
 
 
 def carry_over(config: Any, full: Any, shrunk: Any) -> Any:
-    """The shrunk config, with whatever `config` says otherwise than the one that it was shrunk from."""
+    """The shrunk config, with each field in which `config` differs from `full`, which it was shrunk from."""
     if config == full:
         return shrunk
     if not all(isinstance(each, dict) for each in (config, full, shrunk)):

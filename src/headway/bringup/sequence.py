@@ -74,7 +74,7 @@ def unreached(model: Model, length: int) -> list[str]:
 
 
 def rope_switches(model: Model) -> list[int]:
-    """The lengths beyond which a whole example is turned by other angles."""
+    """The lengths beyond which RoPE gives a whole example other angles."""
     scalings = (rope.scaling for rope in model.ropes)
     return sorted({each.original_length for each in scalings if isinstance(each, Dynamic | ShortOrLong)})
 

@@ -26,6 +26,7 @@ HEADS_FIELDS = ("num_attention_heads", "n_head", "num_heads")
 HEADS = re.compile(r".*_heads?")
 INNER_SIZES = re.compile(r".*intermediate_size.*|.*_rank|.*ffn_(dim|hidden_size)|n_inner|out_hidden_size")
 WINDOWS = re.compile(r"sliding_window|.*window_size|attention_chunk_size")
+# The most that a field keeps, by the pattern of its name.
 LIMITS = {
     r"vocab_size.*": 320,
     WINDOWS.pattern: 40,
@@ -136,6 +137,7 @@ def _resize(part: Config, layers: int) -> None:
     part |= {key: min(part[key], CAP + number) for number, key in enumerate(caps)}
     width, heads = _first(part, WIDTH_FIELDS), _first(part, HEADS_FIELDS)
     if width and heads:
+        # Where a head's size follows from the width, the width must keep it.
         share = before[width] // before[heads]
         stated = [value for _, key, value in sizes if key.endswith("head_dim")]
         independent = stated and part.get("head_dim") != share
@@ -156,7 +158,7 @@ def _cut(part: Config, depth_field: str, layers: int) -> None:
 
 
 def _bring_switch_near(text: Config) -> None:
-    """Other scalings show at any length, and keep their real figures."""
+    """Have a RoPE that changes with length do so at `ROPE_SWITCH`. Other scalings keep their real figures."""
     original, longest = "original_max_position_embeddings", "max_position_embeddings"
     for rope in (text.get("rope_scaling"), text.get("rope_parameters")):
         if not isinstance(rope, dict):

@@ -1,28 +1,23 @@
 """`model verify`: choose the weights, the tokens and the reference, and make every check."""
 
-import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 import psutil
-from safetensors.numpy import save_file
 
 from headway import hf, hub, models, params
-from headway.bringup import checks, reference, sequence, shrinking
+from headway.bringup import checks, reference, sequence, stand_in
 from headway.bringup import golden as golden_file
 from headway.bringup.checks import Check
 from headway.bringup.golden import Golden
-from headway.errors import InputError
-from headway.hf.tensor_file import read_header
-from headway.hub.source import WEIGHT_INDEX, WEIGHTS
+from headway.bringup.subject import Subject
+from headway.errors import InputError, Tell
+from headway.hub.source import WEIGHT_INDEX
 from headway.layers import Weights
 from headway.models import Model
-from headway.models.registry import attempt
 
 # Up to here a difference may be rounding that trained weights have amplified.
 NEAR_MISS = 10 * checks.TOLERANCE
@@ -66,7 +61,7 @@ def verify(
     save_golden: Path | None = None,
     length: int | None = None,
     seed: int = 0,
-    tell: Callable[[str], None] = lambda text: None,
+    tell: Tell = lambda text: None,
 ) -> Verdict:
     """Compare Headway with transformers, or with golden outputs. A config with no weights is shrunk."""
     _check_options(golden, save_golden, length)
@@ -76,18 +71,18 @@ def verify(
     expected = golden_file.read(Path(golden)) if golden else None
     shrink = shrink or not _has_weights(source) or bool(expected and expected.weights)
     made: list[Check] = []
-    lack = None
+    no_reference = None
     with tempfile.TemporaryDirectory(prefix="headway-verify-") as scratch:
         if shrink:
             folder = Path(scratch, "shrunk")
             try:
                 if expected:
-                    _unpack(expected, config, source.name, folder)
+                    stand_in.write_from_golden(expected, config, source.name, folder)
                 else:
-                    made.append(_shrink_with_transformers(config, source.name, folder, seed))
+                    made.append(stand_in.write_with_transformers(config, source.name, folder, seed))
             except reference.NoReference as error:
-                lack = error
-                _shrink_alone(config, source.name, folder, seed)
+                no_reference = error
+                stand_in.write_without_reference(config, source.name, folder, seed)
             source = hub.Source(f"{source.name}, shrunk", folder)
             described = models.describe(hub.read_config(source), source.name)
         else:
@@ -97,7 +92,7 @@ def verify(
         tokens = expected.tokens if expected else sequence.choose(source, described, length, seed)
         sequence.check(tokens, described, str(golden or "--length"))
         notes = sequence.unreached(described, len(tokens))
-        # Past such a length every position turns otherwise, so shorter examples need a reference of their own.
+        # Past such a length RoPE gives every position other angles, so shorter examples need their own reference.
         switches = [each for each in sequence.rope_switches(described) if 2 <= each < len(tokens)]
         shorter: list[Golden] = []
         if expected:
@@ -107,7 +102,7 @@ def verify(
                 for each in switches
             ]
 
-        if not expected and not lack:
+        if not expected and not no_reference:
             tell("Running transformers.")
             folder = source.folder
             if hub.read_config(source).get("quantization_config"):
@@ -118,24 +113,22 @@ def verify(
                 shorter = [reference.record(folder, described, tokens[:each]) for each in switches]
                 expected = reference.record(folder, described, tokens)
             except reference.NoReference as error:
-                lack = error
+                no_reference = error
         if save_golden:
             if expected is None:
-                raise InputError(f"there are no golden outputs to save: {lack}.")
-            whole = _with_weights(expected, source, config) if shrink else expected
+                raise InputError(f"there are no golden outputs to save: {no_reference}.")
+            whole = stand_in.added_to(expected, source, config) if shrink else expected
             golden_file.write(whole, Path(save_golden))
         tell("Running Headway.")
         with jax.default_matmul_precision("highest"):
-            subject = checks.Subject(described, weights, tokens)
+            subject = Subject(described, weights, tokens)
             to = Path(scratch, "export")
             made += [refusal] if refusal else _check_all(subject, expected, shorter, source, to)
 
-    # A wrong size says less than a wrong layer does.
-    failures = sorted((it for it in made if it.passed is False), key=lambda check: check.name == "sizes")
-    place = (failures[0].place or failures[0].name) if failures else None
-    if lack:
-        notes.append(f"There is no reference: {lack}.")
-    if failures and not shrink and all(it.figures.get("max_error", 1) < NEAR_MISS for it in failures):
+    place = _first_difference(made)
+    if no_reference:
+        notes.append(f"There is no reference: {no_reference}.")
+    if not shrink and _is_near_miss(made):
         notes.append(
             "So small a difference may be rounding. A fault shows on other tokens too (--set train.seed=1), "
             "and with random weights (--shrink)."
@@ -154,8 +147,19 @@ def verify(
     )
 
 
+def _first_difference(made: list[Check]) -> str | None:
+    # A wrong size says less than a wrong layer does.
+    failures = sorted((it for it in made if it.passed is False), key=lambda check: check.name == "sizes")
+    return (failures[0].place or failures[0].name) if failures else None
+
+
+def _is_near_miss(made: list[Check]) -> bool:
+    errors = [check.figures.get("max_error", 1) for check in made if check.passed is False]
+    return bool(errors) and all(error < NEAR_MISS for error in errors)
+
+
 def _check_all(
-    subject: checks.Subject, expected: Golden | None, shorter: list[Golden], source: hub.Source, to: Path
+    subject: Subject, expected: Golden | None, shorter: list[Golden], source: hub.Source, to: Path
 ) -> Iterator[Check]:
     if expected:
         outputs = subject.outputs(subject.tokens)
@@ -175,6 +179,7 @@ def _check_all(
 
 
 def _load(source: hub.Source, model: Model, shrunk: bool) -> tuple[Weights, Check | None]:
+    """The weights, or the failed check that says why a shrunk model's do not load."""
     try:
         return hf.load_weights(source, model), None
     except InputError as error:
@@ -183,73 +188,6 @@ def _load(source: hub.Source, model: Model, shrunk: bool) -> tuple[Weights, Chec
         # The reference wrote these tensors, so the fault is the family's and not the input's.
         lines = [line.strip() for line in str(error).splitlines()]
         return {}, Check("tensors", False, "\n".join(lines[1:-1] or lines))
-
-
-def _unpack(expected: Golden, config: dict[str, Any], origin: str, folder: Path) -> None:
-    if not expected.weights:
-        raise InputError(
-            f"the golden outputs are of real weights, and {origin} is checked without any. "
-            "Give the model's folder or Hub id, and no --shrink."
-        )
-    _write_config(golden_file.carry_over(config, expected.full_config, expected.shrunk_config), folder)
-    save_file(dict(expected.weights), folder / WEIGHTS)
-
-
-def _shrink_with_transformers(config: dict[str, Any], origin: str, folder: Path, seed: int) -> Check:
-    """Write the shrunk model, and check at full size what shrinking would hide."""
-    built = reference.skeleton(config)
-    expanded = built.config.get_text_config().to_dict()
-    left_out = {
-        key: value
-        for key, value in expanded.items()
-        if key not in shrinking.text_part(config) and type(value) in (int, float)
-    }
-    bounds = {key: value for key, value in left_out.items() if shrinking.is_bound(key)}
-    hidden = bounds | {key: value for key, value in left_out.items() if key in shrinking.USUAL_FIELDS}
-    wrong = next((key for key, value in hidden.items() if not _assumes(config, origin, key, value)), None)
-    small = shrinking.shrink(shrinking.with_fields(config, {} if wrong else bounds), origin, expanded)
-    reference.write_random_weights(small, folder, seed)
-    # In the source's own spelling, which transformers has changed.
-    _write_config(small, folder)
-
-    ours, theirs = params.count(models.describe(config, origin).params), reference.text_parameters(built)
-    if ours != theirs:
-        return Check("sizes", False, f"{ours:,} parameters at full size, and transformers has {theirs:,}")
-    if wrong:
-        detail = f"{wrong} defaults to {hidden[wrong]} in transformers, and not in the family"
-        return Check("sizes", False, detail, wrong)
-    return Check("sizes", True, f"{ours:,} parameters at full size")
-
-
-def _assumes(config: dict[str, Any], origin: str, key: str, value: float) -> bool:
-    """Whether the family reads the config as if it held this field."""
-    try:
-        model, fields = attempt(shrinking.with_fields(config, {key: value}), origin, config["model_type"])
-    except models.UnsupportedModel:
-        return False
-    return model == models.describe(config, origin) and not (shrinking.is_bound(key) and fields.problems())
-
-
-def _shrink_alone(config: dict[str, Any], origin: str, folder: Path, seed: int) -> None:
-    """Without a reference, the checks of Headway against itself still need a checkpoint."""
-    small, random = shrinking.shrink(config, origin), np.random.default_rng(seed)
-    described = models.describe(small, origin)
-    weights: dict[str, Any] = {
-        name: reference.random_like(np.zeros(param.shape, np.float32), random) + (not param.decays)
-        for name, param in described.params.items()
-    }
-    _write_config(small, folder.parent)
-    hf.export(weights, described, hub.Source(origin, folder.parent), folder, pretrained=False)
-
-
-def _write_config(config: Mapping[str, Any], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def _with_weights(expected: Golden, shrunk: hub.Source, config: Mapping[str, Any]) -> Golden:
-    weights = {each.name: each.read() for path in hub.fetch_weights(shrunk) for each in read_header(path)}
-    return replace(expected, weights=weights, shrunk_config=hub.read_config(shrunk), full_config=config)
 
 
 def _has_weights(source: hub.Source) -> bool:

@@ -13,7 +13,7 @@ from headway import sharding
 from headway.dryrun.devices import TARGETS, lower_for, virtual_devices
 from headway.dryrun.faults import explain
 from headway.dryrun.program import Collective, collectives, compile_with_types
-from headway.dryrun.surprises import surprises, travelling, weight_of
+from headway.dryrun.surprises import surprises, weight_of, weights_by_scope
 from headway.errors import HeadwayError, Tell
 from headway.plan.objectives import objective_of
 from headway.plan.planning import Plan
@@ -72,7 +72,7 @@ def _of_program(job: Job, compiled: jax.stages.Compiled) -> Summary:
     parts = {"state_and_batch": arguments / GIB, "temporaries": memory.temp_size_in_bytes / GIB}
     return {
         "cpu_memory_gib": {"total": sum(parts.values()), **parts},
-        "collectives": _grouped(found, travelling(job.model, teacher)),
+        "collectives": _grouped(found, weights_by_scope(job.model, teacher)),
         "surprises": list(map(asdict, surprises(job.model, mesh, saved_layout(job), found, teacher))),
     }
 

@@ -36,7 +36,7 @@ def virtual_devices(count: int) -> list[jax.Device]:
 
 
 def lower_for(job: Job, platform: str) -> list[str]:
-    """With that platform's own exchanges and kernels, whose names it gives. Its compiler does not run."""
+    """Lower the step with that platform's exchanges and kernels, and name the kernels. No compiler runs."""
     mesh = sharding.abstract_mesh(job.layout.mesh_sizes, job.config.sharding.mode, TARGETS[platform])
     with jax.sharding.use_abstract_mesh(mesh):
         traced = trace_update(replace(job, mesh=mesh))  # type: ignore[arg-type]

@@ -31,8 +31,7 @@ def explain(error: Exception, platform: str, job: Job) -> Fault:
     parameters = {}
     for name, param in job.model.params.items():
         stacked = param.layers is not None
-        own = name.removeprefix(f"{job.model.stack_name(param.layers)}.") if param.layers else name
-        if layer and own in layer.params():
+        if layer and job.model.name_in_block(name, param) in layer.params():
             parameters[name] = {
                 "shape": param.shape[stacked:],
                 "layer_shape": placed[name].seen_shape[stacked:],

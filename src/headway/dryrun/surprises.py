@@ -28,13 +28,13 @@ class Surprise:
     cause: str
 
 
-def travelling(model: Model, teacher: Model | None) -> dict[str, Param]:
-    """A step's weights, by the names that they travel under."""
+def weights_by_scope(model: Model, teacher: Model | None) -> dict[str, Param]:
+    """A step's weights, by the name of the scope in which each is gathered or scattered."""
     return model.params | {TEACHER + name: it for name, it in (teacher.params if teacher else {}).items()}
 
 
 def weight_of(collective: Collective, names: Mapping[str, Any]) -> str | None:
-    """A weight travels inside a scope of its name, which a derivative wraps in brackets."""
+    """The weight whose scope the collective lies in. A derivative wraps a scope's name in brackets."""
     scopes = collective.source.replace("(", "/").replace(")", "/").split("/")
     return next((scope for scope in scopes if scope in names), None)
 
@@ -78,7 +78,7 @@ def _gathered(
     model: Model, teacher: Model | None, mesh: Mapping[str, int], collectives: list[Collective]
 ) -> Iterator[Surprise]:
     """A layer is expected to gather its own part of a weight, and the tokens of its own rows."""
-    params = travelling(model, teacher)
+    params = weights_by_scope(model, teacher)
     usual = sharding.placements(params, mesh)
     whole = {name: param.shape[param.layers is not None :] for name, param in params.items()}
     needed = {name: usual[name].seen_shape[-len(shape) :] for name, shape in whole.items()}

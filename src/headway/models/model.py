@@ -117,12 +117,16 @@ class Model:
             name = re.sub(pattern, replacement, name)
         return name
 
+    def name_in_block(self, name: str, param: Param) -> str:
+        """As in "mlp.up_proj.weight". A weight outside the blocks keeps its name."""
+        return name if param.layers is None else name.removeprefix(f"{self.stack_name(param.layers)}.")
+
     def single_names(self, name: str, param: Param) -> list[str]:
         """A stack's name for each of its layers, as in "model.layers.3.mlp.up_proj.weight"."""
         if param.layers is None:
             return [name]
-        own = name.removeprefix(self.stack_name(param.layers))
-        return [f"{self.blocks_name}.{layer}{own}" for layer in param.layers]
+        own = self.name_in_block(name, param)
+        return [f"{self.blocks_name}.{layer}.{own}" for layer in param.layers]
 
     @property
     def params(self) -> dict[str, Param]:

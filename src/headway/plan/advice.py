@@ -56,7 +56,7 @@ def mesh_error(work: Work, hardware: Hardware, count: int) -> InputError:
 
 
 def what_would_fit(work: Work, hardware: Hardware, count: int) -> list[str]:
-    """Changes of which each is enough alone. Other rows and other devices are planned freely."""
+    """Changes of which each is enough alone. With any other rows or devices, the planner chooses the layout."""
     config, model = work.config, work.model
     unset = Config().flat()
     keys = [*(f"sharding.{axis}" for axis in MESH_AXES), "train.remat", "train.microbatches"]

@@ -60,7 +60,7 @@ def _describe_products(model: models.Model, precision: Precision) -> str:
     share = {True: 0.0, False: float(model.vocab_size * model.width)}
     for name, param in model.params.items():
         if param.narrows or (param.decays and param.layers and not param.belongs_to):
-            own = name.removeprefix(f"{model.stack_name(param.layers)}.") if param.layers else name
+            own = model.name_in_block(name, param)
             (narrow if param.narrows else wide)[own.removesuffix(".weight")] = None
             share[param.narrows] += param.size * param.active
     return (

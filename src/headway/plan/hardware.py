@@ -3,9 +3,11 @@
 import os
 import time
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,38 +17,26 @@ from headway.errors import HeadwayError
 from headway.ops.backend import has_fast_bfloat16
 from headway.plan.sheets import GIB, Hardware, data_sheet
 
-# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in a device's kind counts.
-PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-}
-
-# The rest is left to the system, and to the estimate's error.
-HOST_MEMORY_SHARE = 0.85
-GEMM_SECONDS = 0.2
-# The data sheet that stands for a device, by a part of its kind. Any other gets an A100's speed and PCIe's links.
+# The data sheet that stands for a device. The first of these names that is found in its kind counts.
 SHEETS = {
     "H100": "h100",
     "H200": "h200",
     "B200": "b200",
     "A100": "a100",
     "TPU v5 lite": "v5e",
+    "TPU v5": "v5p",
     "TPU v6 lite": "v6e",
-    "TPU": "v5p",
 }
+# Dense bfloat16 TFLOP/s, from their makers, of devices that have no sheet or whose peak is not their sheet's.
+OTHER_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "GB200": 2500, "TPU v4": 275}
+
+# The rest is left to the system, and to the estimate's error.
+HOST_MEMORY_SHARE = 0.85
+GEMM_SECONDS = 0.2
 
 
 def require_devices() -> None:
+    """Start JAX, or say why it cannot."""
     # JAX would leave a quarter of a GPU's memory unused.
     if not os.environ.get("XLA_CLIENT_MEM_FRACTION"):
         os.environ.setdefault(
@@ -84,8 +74,9 @@ def local_hardware(memory: float, per_process: int, cpu_flops: float = 1e11) -> 
         return Hardware.model_validate(
             own | speeds | rate | {"platform": "cpu", "linked_devices": per_process}
         )
-    name = next((name for part, name in SHEETS.items() if part in device.device_kind), None)
-    figures = data_sheet(name or "a100").model_dump() | own
+    # An unknown TPU is taken for a v5p. Any other device gets an A100's speed and PCIe's links.
+    name = _look_up(device.device_kind, SHEETS)
+    figures = data_sheet(name or ("v5p" if device.platform == "tpu" else "a100")).model_dump() | own
     # A slice of GPUs is a node. The smallest counts, so that every process makes the same plan.
     slices = Counter(getattr(each, "slice_index", 0) for each in jax.devices())
     figures["linked_devices"] = min(slices.values())
@@ -130,8 +121,13 @@ def peak_flops() -> float:
     return _gemm_rate(8192, dtype) * jax.device_count()
 
 
-def _sheet_tflops(kind: str) -> int | None:
-    return next((tflops for name, tflops in PEAK_TFLOPS.items() if name in kind), None)
+def _sheet_tflops(kind: str) -> float | None:
+    name = _look_up(kind, SHEETS)
+    return _look_up(kind, OTHER_PEAKS) or (data_sheet(name).tflops if name else None)
+
+
+def _look_up(kind: str, table: Mapping[str, Any]) -> Any:
+    return next((value for name, value in table.items() if name in kind), None)
 
 
 def _gemm_rate(size: int, dtype: str) -> float:

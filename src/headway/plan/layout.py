@@ -68,7 +68,7 @@ def rank(
         for sizes in meshes(work, hardware, count, given)
         for layout in _on_mesh(work, hardware, sizes, constants)
     ]
-    return sorted(layouts, key=_merit)
+    return sorted(layouts, key=_cost)
 
 
 def can_fit(work: Work, hardware: Hardware, count: int, given: Sizes) -> bool:
@@ -82,7 +82,7 @@ def can_fit(work: Work, hardware: Hardware, count: int, given: Sizes) -> bool:
     return False
 
 
-def _merit(layout: Layout) -> tuple[float, ...]:
+def _cost(layout: Layout) -> tuple[float, ...]:
     if not layout.fits:
         return 1, layout.memory, layout.seconds
     # Remat that hides behind traffic is free only if the links are as slow as expected.
@@ -107,13 +107,13 @@ def _on_mesh(work: Work, hardware: Hardware, sizes: Sizes, constants: Constants)
             )
             for total, microbatches, rows, schedule, parts in fitting
         )
-        yield min(layouts, key=_merit)
+        yield min(layouts, key=_cost)
 
 
 def _policies(work: Work, hardware: Hardware) -> tuple[Remat, ...]:
     if (remat := work.config.train.remat) != "auto":
         return (remat,)
-    # There a loop keeps its bfloat16 products in float32, which takes more room than no remat does.
+    # On a CPU, selective remat keeps its bfloat16 products in float32, which takes more room than no remat does.
     is_futile = hardware.platform == "cpu" and work.value_bytes == 2
     return ("none", "full") if is_futile else ("none", "selective", "full")
 

@@ -11,6 +11,7 @@ class Group:
     """The devices along some axes of a mesh. Those in one node or slice use its links, the others the network."""
 
     def __init__(self, hardware: Hardware, sizes: Sizes, axes: tuple[str, ...], efficiency: float) -> None:
+        # Of the group's devices, `_near` share the fast links, and there are `_far` such sets.
         room, self.size, self._near = hardware.linked_devices, 1, 1
         for axis in reversed(MESH_AXES):
             near = min(sizes[axis], room)

@@ -24,11 +24,9 @@ def memory_parts(
     # A loop over microbatches, and one over a pipeline's ticks, each hold a running sum as well.
     gradients = 1 + (schedule.rounds > 1) + (sizes["stage"] > 1)
     # A table that is larger than the head needs its room at another time.
-    table = (
-        (work.value_bytes + 4 * work.trains_head) * held.largest_table * (sizes["fsdp"] * sizes["stage"] > 1)
-    )
+    table = (work.value_bytes + 4 * work.trains_head) * held.largest_table * _gathers_weights(sizes)
     workspace = held.narrowed + max(_head_bytes(work, sizes, schedule.tokens, on_cpu), table)
-    if sizes["fsdp"] * sizes["stage"] > 1:
+    if _gathers_weights(sizes):
         # The block in hand with its gradient, and the next one on its way.
         workspace += (2 * work.value_bytes + 4 * work.trained_share) * held.largest_block
     for part in schedule.passes:
@@ -69,7 +67,7 @@ def _teacher_bytes(work: Work, sizes: Sizes, schedule: Schedule, on_cpu: bool) -
     values = (
         max(_in_hand(part, sizes, "none") for part in schedule.passes) + schedule.tokens * work.model.width
     )
-    gathered = (2 * held.largest_block + held.largest_table) * (sizes["fsdp"] * sizes["stage"] > 1)
+    gathered = (2 * held.largest_block + held.largest_table) * _gathers_weights(sizes)
     return (
         held.frozen_bytes
         + held.narrowed
@@ -77,8 +75,12 @@ def _teacher_bytes(work: Work, sizes: Sizes, schedule: Schedule, on_cpu: bool) -
     )
 
 
+def _gathers_weights(sizes: Sizes) -> bool:
+    return sizes["fsdp"] * sizes["stage"] > 1
+
+
 def _copied(work: Work, sizes: Sizes) -> int:
-    """One CPU device multiplies by a dense model's frozen weights where they lie."""
+    """The frozen numbers that a CPU copies out of their stacks. One device reads a dense model's in place."""
     is_in_place = math.prod(sizes.values()) == 1 and not work.has_experts
     return 0 if is_in_place else work.held(sizes).halved
 
@@ -86,29 +88,30 @@ def _copied(work: Work, sizes: Sizes) -> int:
 def _kept(work: Work, part: Pass, sizes: Sizes, remat: Remat) -> float:
     """The numbers that one repeat leaves for the backward pass."""
     if remat == "none":
-        return _with_copies(part, sizes)
+        return _all_values(part, sizes)
     kept: float = part.blocks * work.model.width
     if remat == "selective":
-        kept += part.period.products + 2 * part.period.expert_hidden * (_room(sizes) - 1)
+        kept += part.period.products + 2 * part.period.expert_hidden * (_expert_room(sizes) - 1)
     return part.tokens / sizes["tensor"] * kept
 
 
 def _in_hand(part: Pass, sizes: Sizes, remat: Remat) -> float:
     """The gradients of a block's values, and with remat the values themselves."""
     share = part.period.largest_block / part.period.values if part.period.values else 0
-    return (1 if remat == "none" else 2) * share * _with_copies(part, sizes)
+    return (1 if remat == "none" else 2) * share * _all_values(part, sizes)
 
 
-def _with_copies(part: Pass, sizes: Sizes) -> float:
-    """`sequence` gathers the whole row's keys, and `tensor` leaves whole the rows that go to experts."""
+def _all_values(part: Pass, sizes: Sizes) -> float:
+    """All the values of one repeat on a device."""
+    # `sequence` gathers the whole row's keys, and `tensor` leaves whole the rows that go to experts.
     period, tensor = part.period, sizes["tensor"]
-    copies = period.keys * (sizes["sequence"] - 1) + period.routed * (_room(sizes) * tensor - 1)
-    copies += 3 * period.expert_hidden * (_room(sizes) - 1)
+    copies = period.keys * (sizes["sequence"] - 1) + period.routed * (_expert_room(sizes) * tensor - 1)
+    copies += 3 * period.expert_hidden * (_expert_room(sizes) - 1)
     return part.tokens / tensor * (period.values + copies)
 
 
-def _room(sizes: Sizes) -> int:
-    """A device's room for its experts' rows, in even loads."""
+def _expert_room(sizes: Sizes) -> int:
+    """The rows that a device keeps room for in its experts, as a multiple of an even share."""
     return min(SLACK, sizes["expert"])
 
 

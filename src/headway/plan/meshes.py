@@ -16,7 +16,7 @@ LEAST_STRETCH = 2048
 
 
 def meshes(work: Work, hardware: Hardware, count: int, given: Sizes) -> list[Sizes]:
-    """Those with the given sizes. One that stretches an axis past its use is listed only where no other is."""
+    """Those with the given sizes. One with an axis that is larger than is useful is listed only if all have one."""
     most = {
         "tensor": hardware.linked_devices,
         "expert": count if work.has_experts else 1,

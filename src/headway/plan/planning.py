@@ -13,7 +13,7 @@ from headway.plan import hardware as local
 from headway.plan.advice import mesh_error, what_would_fit
 from headway.plan.defaults import with_model_defaults
 from headway.plan.layout import Layout, rank
-from headway.plan.sheets import GIB, THIS_MACHINE, Hardware, data_sheet, read_hardware, squeezed
+from headway.plan.sheets import GIB, THIS_MACHINE, Hardware, data_sheet, plain_name, read_hardware
 from headway.plan.teacher import Teacher
 from headway.plan.tuning import tuned
 from headway.plan.work import Work
@@ -107,7 +107,7 @@ def plan_for(config: Config, hardware_name: str, count: int | None, tell: Tell) 
         raise InputError(
             "there is no model to plan for. Give --model, or a file of settings with model.source."
         )
-    is_local = squeezed(hardware_name) in THIS_MACHINE
+    is_local = plain_name(hardware_name) in THIS_MACHINE
     if is_local:
         hardware, count = _this_machine(count, config.cluster.hosts, config.cluster.hosts_on_a_machine)
     else:

@@ -74,9 +74,9 @@ THIS_MACHINE = ("local", "cpu", "thismachine", "this", "here")
 
 def data_sheet(name: str) -> Hardware:
     """`name` may be spelt as people do: "H100", "tpu-v5e", "NVIDIA A100 80GB"."""
-    plain = re.sub(r"^(nvidia|tpu)|(sxm\d?)?(80gb)?$", "", squeezed(name))
+    plain = re.sub(r"^(nvidia|tpu)|(sxm\d?)?(80gb)?$", "", plain_name(name))
     for known, figures in _SHEETS.items():
-        if plain == squeezed(known):
+        if plain == plain_name(known):
             return Hardware.model_validate({"name": known, **dict(zip(_COLUMNS, figures, strict=True))})
     raise InputError(
         f'the hardware "{name}" is unknown. Use {", ".join(NAMES)}, local for this machine, '
@@ -84,7 +84,7 @@ def data_sheet(name: str) -> Hardware:
     )
 
 
-def squeezed(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 

@@ -81,6 +81,7 @@ class Timer:
         if self._teacher and schedule.teacher:
             spent["teacher"], gathering = self._teacher.forward_seconds(schedule.teacher)
             beside["fsdp"] += gathering
+        # With several rounds, each reads its float32 gradient, and reads and writes the running sum.
         summing = 12 * schedule.rounds * (schedule.rounds > 1)
         spent["memory bus"] += (
             (UPDATE_BYTES + summing) * held.trainable + 2 * held.update.state_bytes
@@ -94,6 +95,7 @@ class Timer:
         empty = spent["compute"] * (1 - work.batch / rows)
         spent["compute"] -= empty
         spent["empty rows"] = empty
+        # An accelerator's other work hides so much of the traffic beside it.
         cover = 0 if self._hardware.platform == "cpu" else sum(spent.values()) - spent["data"]
         for name, seconds in beside.items():
             # Nothing hides the first block's.

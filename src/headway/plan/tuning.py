@@ -49,7 +49,7 @@ def tuned(model: Model, source: hub.Source | None, config: Config) -> Model:
     return replace(
         model,
         tuning=replace(
-            freezing(model, source, config, frozen), adapted=frozenset(adapted), rank=rank, alpha=alpha
+            _freezing(model, source, config, frozen), adapted=frozenset(adapted), rank=rank, alpha=alpha
         ),
     )
 
@@ -57,11 +57,11 @@ def tuned(model: Model, source: hub.Source | None, config: Config) -> Model:
 def all_frozen(model: Model, source: hub.Source | None, config: Config) -> Model:
     """As a step runs a teacher."""
     model = replace(model, tuning=Tuning())
-    return replace(model, tuning=freezing(model, source, config, set(choosing.single_params(model))))
+    return replace(model, tuning=_freezing(model, source, config, set(choosing.single_params(model))))
 
 
-def freezing(model: Model, source: hub.Source | None, config: Config, names: set[str]) -> Tuning:
-    """These single weights, held as `precision.frozen` says."""
+def _freezing(model: Model, source: hub.Source | None, config: Config, names: set[str]) -> Tuning:
+    """The tuning that freezes these weights, each named by its own layer, in the type of `precision.frozen`."""
     held = config.precision.frozen
     if held == "int8":
         params = choosing.single_params(model)

@@ -22,22 +22,29 @@ from headway.sharding.table import Sizes, length_multiple
 
 
 class Period(NamedTuple):
-    """One repeat of a segment, for one token of a full row. FLOPs are the forward pass's; the rest are numbers."""
+    """The blocks that a segment of the model repeats, for one token of a full row.
+
+    FLOPs are those of the forward pass. Other amounts are counts of numbers, not bytes.
+    """
 
     wide_flops: float
+    """Of the products with weights, other than those in eight bits."""
     narrow_flops: float
     """Of the products that are in eight bits."""
     final_flops: float
     """Of the products whose results only join the stream as a block ends. No remat needs them again."""
     mixing_flops: float
+    """Of attention and recurrences."""
     values: float
     """What the backward pass needs."""
     products: float
     """What selective remat keeps of that."""
     largest_block: float
+    """The `values` of the block that has most."""
     splits: int
-    """Pairs of a column and a row split."""
+    """How often `tensor` splits a product by columns, and the next by rows."""
     final_splits: int
+    """Those of them that end a block."""
     keys: float
     """Keys and values, which `sequence` gathers."""
     recurrent: float
@@ -50,7 +57,7 @@ class Period(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The numbers of a model's weights on one device."""
+    """How many of a model's numbers one device holds."""
 
     trainable: int
     by_axes: dict[frozenset[str], int]
@@ -60,6 +67,7 @@ class Held(NamedTuple):
     """Those of the blocks that are frozen in bfloat16."""
     update: Update
     narrowed: int
+    """Those that also have a copy in eight bits."""
     blocks: tuple[float, ...]
     """For each segment, one repeat's once they are gathered."""
     largest_block: float
@@ -87,7 +95,10 @@ class Pass:
 
 
 class Schedule(NamedTuple):
+    """What one device does in a step."""
+
     rounds: int
+    """Of microbatches. Outside a pipeline, a round is one microbatch."""
     tokens: float
     """Of a round, outside the pipeline."""
     passes: list[Pass]

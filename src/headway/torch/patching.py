@@ -70,7 +70,7 @@ def patch(model: Model, *, fused_loss: bool = True) -> Model:
             del module.forward
         # A `forward` that something else gave the module stays.
         if (forward := forwards.get(_role(module))) and "forward" not in vars(module):
-            _give(module, forward)
+            _replace_forward(module, forward)
     return model
 
 
@@ -85,7 +85,7 @@ def _role(module: nn.Module) -> str | None:
     return None
 
 
-def _give(module: nn.Module, replacement: Callable[..., Any]) -> None:
+def _replace_forward(module: nn.Module, replacement: Callable[..., Any]) -> None:
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return replacement(self, *arguments, **keywords)
 
@@ -122,7 +122,7 @@ def _is_long(x: Tensor) -> bool:
 
 
 def _can_be_skipped(module: nn.Module) -> bool:
-    """Whether nothing would miss a call of it."""
+    """Whether a kernel may do its work without calling it: it has no hook, and no other library's `forward`."""
     hooks = (
         module._forward_hooks,
         module._forward_pre_hooks,
@@ -233,7 +233,7 @@ def _segments(
     """Of the queries and of the keys, by transformers' rules."""
     whole = inputs.new_ones(inputs.shape[:2], dtype=torch.int32)
     if mask is not None:
-        return whole, (mask != 0).int()  # Padding is never seen, but it does see.
+        return whole, (mask != 0).int()  # No token attends to padding, but padding attends to the tokens.
     if positions is None:
         return whole, whole
     starts = positions.diff(prepend=positions[:, :1]) != 1
