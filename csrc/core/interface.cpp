@@ -68,6 +68,30 @@ Attention describe_attention(Arguments& check, hw_tensor query, hw_tensor key, h
   return a;
 }
 
+Convolution describe_convolution(Arguments& check, hw_tensor x, hw_tensor kernel, hw_tensor segments) {
+  const Convolution c{check.compute(x, "blc"), check.floats(kernel, "tc"), check.integers(segments, "bl"), check['l']};
+  require(c.length > 0 && c.kernel.rows > 0, "there are no tokens or no taps");
+  return c;
+}
+
+DeltaRule describe_delta_rule(Arguments& check, hw_tensor mixed, hw_tensor rate, hw_tensor decay, hw_tensor memory) {
+  DeltaRule r{};
+  r.mixed = check.compute(mixed, "blc"), r.memory = check.floats(memory, "bhkv");
+  r.rate = check.floats(rate, "blh").at<float>(0), r.decay = check.floats(decay, "blh").at<float>(0);
+  r.batch = check['b'], r.length = check['l'], r.heads = check['h'], r.key_size = check['k'], r.value_size = check['v'];
+  require(r.heads > 0 && r.key_size > 0 && r.value_size > 0, "there are no heads, or they are empty");
+  const Index both = check['c'] - r.heads * r.value_size;
+  r.key_heads = both / (2 * r.key_size);
+  require(r.key_heads > 0 && both % (2 * r.key_size) == 0, "the channels are not whole queries, keys and values");
+  require(r.heads % r.key_heads == 0, "the key heads do not divide the heads");
+  return r;
+}
+
+// A row for each token, with all its heads' values.
+Matrix by_token(const Matrix& by_head, Index heads) {
+  return {by_head.data, by_head.type, by_head.rows / heads, heads * by_head.columns, heads * by_head.columns};
+}
+
 const char* gated(const hw_threads* threads, hw_tensor gate, hw_tensor up, hw_tensor y, Gate form) {
   return guarded([&] {
     Arguments check;
@@ -270,6 +294,49 @@ const char* hw_rope(const hw_threads* threads, hw_tensor x, hw_tensor cos, hw_te
     const Matrix in = check.compute(x, "thd"), cosines = check.floats(cos, "ta");
     require(2 * check['a'] <= check['d'], "there are more angles than pairs of features");
     active_kernels().rope(threads, in, cosines, check.floats(sin, "ta"), check.compute(y, "thd"), direction);
+  });
+}
+
+const char* hw_convolve(const hw_threads* threads, hw_tensor x, hw_tensor kernel, hw_tensor segments, hw_tensor y) {
+  return guarded([&] {
+    Arguments check;
+    active_kernels().convolve(threads, describe_convolution(check, x, kernel, segments), check.compute(y, "blc"));
+  });
+}
+
+const char* hw_convolve_gradient(const hw_threads* threads, hw_tensor x, hw_tensor kernel, hw_tensor segments,
+                                 hw_tensor d_y, hw_tensor d_x, hw_tensor d_kernel) {
+  return guarded([&] {
+    Arguments check;
+    active_kernels().convolve_gradient(threads, describe_convolution(check, x, kernel, segments),
+                                       check.compute(d_y, "blc"), check.compute(d_x, "blc"),
+                                       check.floats(d_kernel, "btc"));
+  });
+}
+
+const char* hw_delta_rule(const hw_threads* threads, hw_tensor mixed, hw_tensor rate, hw_tensor decay, hw_tensor memory,
+                          hw_tensor output, hw_tensor last_memory) {
+  return guarded([&] {
+    Arguments check;
+    const DeltaRule rule = describe_delta_rule(check, mixed, rate, decay, memory);
+    active_kernels().delta_rule(threads, rule, by_token(check.compute(output, "blhv"), rule.heads),
+                                check.floats(last_memory, "bhkv"));
+  });
+}
+
+const char* hw_delta_rule_gradient(const hw_threads* threads, hw_tensor mixed, hw_tensor rate, hw_tensor decay,
+                                   hw_tensor memory, hw_tensor d_output, hw_tensor d_last_memory, hw_tensor d_mixed,
+                                   hw_tensor d_rate, hw_tensor d_decay, hw_tensor d_memory) {
+  return guarded([&] {
+    Arguments check;
+    const DeltaRule rule = describe_delta_rule(check, mixed, rate, decay, memory);
+    const DeltaRuleGradient gradient{by_token(check.compute(d_output, "blhv"), rule.heads),
+                                     check.floats(d_last_memory, "bhkv"),
+                                     check.compute(d_mixed, "blc"),
+                                     check.floats(d_memory, "bhkv"),
+                                     check.floats(d_rate, "blh").at<float>(0),
+                                     check.floats(d_decay, "blh").at<float>(0)};
+    active_kernels().delta_rule_gradient(threads, rule, gradient);
   });
 }
 

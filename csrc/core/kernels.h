@@ -86,6 +86,25 @@ struct AdamW {
   float epsilon, weight_decay;
 };
 
+// `x` has a row for each token of the batch, and `kernel` one for each tap.
+struct Convolution {
+  Matrix x, kernel;
+  const int32_t* segments;
+  Index length;
+};
+
+// A memory has a row for every (batch, head, key feature).
+struct DeltaRule {
+  Index batch, length, heads, key_heads, key_size, value_size;
+  Matrix mixed, memory;
+  const float *rate, *decay;
+};
+
+struct DeltaRuleGradient {
+  Matrix d_output, d_last_memory, d_mixed, d_memory;
+  float *d_rate, *d_decay;
+};
+
 struct Gate {
   float linear, cubic;
   bool is_normal = false;  // The exact GELU, in place of a sigmoid.
@@ -102,6 +121,10 @@ struct Kernels {
   void (*gated)(const hw_threads*, Matrix gate, Matrix up, Matrix y, Gate);
   void (*gated_gradient)(const hw_threads*, Matrix gate, Matrix up, Matrix d_y, Matrix d_gate, Matrix d_up, Gate);
   void (*rope)(const hw_threads*, Matrix x, Matrix cos, Matrix sin, Matrix y, float direction);
+  void (*convolve)(const hw_threads*, const Convolution&, Matrix y);
+  void (*convolve_gradient)(const hw_threads*, const Convolution&, Matrix d_y, Matrix d_x, Matrix d_kernel);
+  void (*delta_rule)(const hw_threads*, const DeltaRule&, Matrix output, Matrix last_memory);
+  void (*delta_rule_gradient)(const hw_threads*, const DeltaRule&, const DeltaRuleGradient&);
   void (*softmax)(const hw_threads*, const Softmax&);
   void (*softmax_gradient)(const hw_threads*, Matrix y, Matrix d_y, Matrix d_x, float scale);
   void (*quantize)(const hw_threads*, Matrix x, const float* factors, Matrix values, float* inverse_scale);

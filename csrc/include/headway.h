@@ -117,6 +117,23 @@ HW_API const char* hw_gated_gelu_gradient(const hw_threads*, hw_tensor gate, hw_
 HW_API const char* hw_rope(const hw_threads*, hw_tensor x, hw_tensor cos, hw_tensor sin, hw_tensor y,
                            double direction);
 
+/* y = SiLU of each channel's convolution over a token and the earlier ones of its segment. The last tap is its own.
+ * x and y [batch, length, channels], kernel float32 [taps, channels], segments int32 [batch, length] */
+HW_API const char* hw_convolve(const hw_threads*, hw_tensor x, hw_tensor kernel, hw_tensor segments, hw_tensor y);
+/* d_kernel float32 [batch, taps, channels] adds up to the gradient. */
+HW_API const char* hw_convolve_gradient(const hw_threads*, hw_tensor x, hw_tensor kernel, hw_tensor segments,
+                                        hw_tensor d_y, hw_tensor d_x, hw_tensor d_kernel);
+
+/* The gated delta rule. A token's channels are each key head's query, then their keys, then each head's values.
+ * Keys are scaled to the length 1, and queries to 1 / sqrt(key). A decay of 0 starts an example.
+ * mixed [batch, length, channels], rate and decay float32 [batch, length, heads],
+ * memory and last_memory float32 [batch, heads, key, value], output [batch, length, heads, value] */
+HW_API const char* hw_delta_rule(const hw_threads*, hw_tensor mixed, hw_tensor rate, hw_tensor decay, hw_tensor memory,
+                                 hw_tensor output, hw_tensor last_memory);
+HW_API const char* hw_delta_rule_gradient(const hw_threads*, hw_tensor mixed, hw_tensor rate, hw_tensor decay,
+                                          hw_tensor memory, hw_tensor d_output, hw_tensor d_last_memory,
+                                          hw_tensor d_mixed, hw_tensor d_rate, hw_tensor d_decay, hw_tensor d_memory);
+
 /* The softmax of scale * x over the keys that the mask keeps. If `causal`, the last query stands at the last key,
  * and none sees a later one. A query that sees no key gets zeros.
  * x and y [batch, heads, queries, keys], mask bool [batch or 1 or 0, heads or 1, queries or 1, keys] */

@@ -4,6 +4,8 @@
 #include "kernels/adamw.h"
 #include "kernels/attention.h"
 #include "kernels/attention_gradient.h"
+#include "kernels/convolve.h"
+#include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
 #include "kernels/head_loss.h"
 #include "kernels/multiply.h"
@@ -18,7 +20,8 @@ using namespace HW_TARGET;
 
 extern const Kernels HW_TABLE = {
     multiply, multiply_int8, attention, attention_gradient, head_loss,
-    norm, norm_gradient, gated, gated_gradient, rope, softmax, softmax_gradient,
+    norm, norm_gradient, gated, gated_gradient, rope,
+    convolve, convolve_gradient, delta::forward, delta::backward, softmax, softmax_gradient,
     quantize, largest_in_columns, quantize_transposed, to_float8, adamw,
 };
 

@@ -2,15 +2,17 @@ import jax
 import numpy as np
 import pytest
 
+from headway import native, ops
 from headway.layers import GatedDelta, Scope
-from headway.layers.delta_rule import CHUNK, delta_rule
+from headway.ops.delta_rule import delta_rule
+from headway.ops.reference.delta_rule import CHUNK, in_chunks
 from tests.layers.float64 import assert_close, assert_gradients, random_weights, sigmoid, widened
 
 KEY_HEADS, HEADS, KEY, VALUE = 2, 4, 6, 5
 
 
 def recurrence(query, key, value, rate, log_decay, resets, memory):
-    query, key = (np.repeat(x, HEADS // KEY_HEADS, axis=2) for x in (query, key))
+    query, key = (np.repeat(x, value.shape[2] // key.shape[2], axis=2) for x in (query, key))
     output = np.zeros(value.shape)
     for t in range(value.shape[1]):
         memory = memory * (np.exp(log_decay[:, t]) * ~resets[:, t, None])[..., None, None]
@@ -35,7 +37,7 @@ def inputs(length):
 
 
 def assert_follows_the_recurrence(arrays, resets):
-    found = jax.jit(delta_rule)(**arrays, resets=resets)
+    found = jax.jit(in_chunks)(**arrays, resets=resets)
     for own, expected in zip(found, recurrence(**widened(arrays), resets=resets), strict=True):
         assert_close(own, expected)
 
@@ -63,7 +65,82 @@ def test_gradients_are_those_of_the_recurrence():
     def probed(rule):
         return lambda arrays: (rule(**arrays, resets=resets)[0] * probe).sum()
 
-    assert_gradients(jax.jit(jax.grad(probed(delta_rule)))(arrays), probed(recurrence), arrays)
+    assert_gradients(jax.jit(jax.grad(probed(in_chunks)))(arrays), probed(recurrence), arrays)
+
+
+def whole_op(inputs, kernel, rate, log_decay, segments, memory):
+    (rows, length), (heads, key_size, value_size) = segments.shape, memory.shape[1:]
+    earlier, mixed = inputs.shape[1] - length, np.zeros((rows, length, inputs.shape[2]))
+    for row, token, back in np.ndindex(rows, length, len(kernel)):
+        if token - back >= -earlier and segments[row, max(token - back, 0)] == segments[row, token]:
+            mixed[row, token] += inputs[row, earlier + token - back] * kernel[-1 - back]
+    both, value = np.split(mixed * sigmoid(mixed), [-heads * value_size], axis=2)
+    both = both.reshape(rows, length, 2, -1, key_size)
+    both = both / np.sqrt((both * both).sum(axis=-1, keepdims=True) + 1e-6)
+    resets = np.diff(segments, axis=1, prepend=segments[:, :1]) != 0
+    value = value.reshape(rows, length, heads, value_size)
+    return recurrence(both[:, :, 0] / key_size**0.5, both[:, :, 1], value, rate, log_decay, resets, memory)
+
+
+def whole_inputs(length, earlier, key_size, value_size):
+    random, channels = np.random.default_rng(0), 2 * KEY_HEADS * key_size + HEADS * value_size
+    arrays = {name: array for name, array in inputs(length).items() if name in ("rate", "log_decay")} | {
+        "inputs": random.standard_normal((2, earlier + length, channels), np.float32),
+        "kernel": random.standard_normal((4, channels), np.float32),
+        "memory": random.standard_normal((2, HEADS, key_size, value_size), np.float32),
+    }
+    return arrays, np.stack([np.ones(length), np.searchsorted([2, 3, 16], np.arange(length), "right") + 1])
+
+
+def on_each_back_end(function, arrays):
+    with ops.reference_only():
+        yield jax.jit(function)(arrays)
+    if native.is_available():
+        lowered = jax.jit(function).lower(arrays)
+        assert "headway_delta_rule" in lowered.as_text() and "headway_convolve" in lowered.as_text()
+        program = lowered.compile()
+        for instructions in native.instruction_sets():
+            results = []
+            for threads in (1, 3):
+                with native.forced(instructions=instructions, threads=threads):
+                    results.append(jax.device_get(program(arrays)))
+            jax.tree.map(np.testing.assert_array_equal, *results)
+            yield results[0]
+
+
+# The kernel walks in stretches of 16 tokens and strips of up to 64 values, and convolves 512 channels at a time.
+@pytest.mark.parametrize("sizes", [(1, 3, 6, 5), (32, 0, 16, 64), (37, 2, 35, 131)], ids=str)
+def test_each_back_end_gives_the_recurrence_and_its_gradients(sizes):
+    arrays, segments = whole_inputs(*sizes)
+    expected = whole_op(**widened(arrays), segments=segments)
+    probes = [np.random.default_rng(3).standard_normal(each.shape, np.float32) for each in expected]
+
+    def probed(rule, arrays):
+        results = rule(**arrays, segments=segments.astype(np.int32))
+        return sum((each * probe).sum() for each, probe in zip(results, probes, strict=True)), results
+
+    function = jax.grad(lambda arrays: probed(delta_rule, arrays), has_aux=True)
+    found = list(on_each_back_end(function, arrays))
+    assert_gradients(found[0][0], lambda arrays: probed(whole_op, arrays)[0], arrays)
+    for gradients, results in found:
+        jax.tree.map(assert_close, results, expected)
+        jax.tree.map(assert_close, gradients, found[0][0])
+
+
+def test_in_bfloat16_each_back_end_stays_near_the_recurrence():
+    arrays, segments = whole_inputs(37, 0, 35, 70)
+    arrays["inputs"] = arrays["inputs"].astype(jax.numpy.bfloat16)
+
+    def summed(arrays):
+        output = delta_rule(**arrays, segments=segments.astype(np.int32))[0]
+        return output.astype(np.float32).sum(), output
+
+    function = jax.grad(summed, has_aux=True)
+    exact = jax.jit(function)(arrays | {"inputs": arrays["inputs"].astype(np.float32)})[0]
+    for gradients, output in on_each_back_end(function, arrays):
+        assert output.dtype == gradients["inputs"].dtype == jax.numpy.bfloat16
+        assert_close(output, whole_op(**widened(arrays), segments=segments)[0], 2**-6)
+        jax.tree.map(lambda found, expected: assert_close(found, expected, 2**-6), gradients, exact)
 
 
 def one_example(weights, x):

@@ -17,6 +17,7 @@ CODES = {"f32": 0, "bf16": 1, "i32": 2, "i8": 3, "bool": 4, "e4m3": 5, "e5m2": 6
 SIZES = [0, 1, 1, 2, 3, 5, 8, 15, 16, 17, 33, 64, 65, 97, 130, 263]
 FEW = [1, 1, 2, 3]
 ATTENTION = "x:bqhd x:bkgd x:bkgv i32:bq i32:bk i32:b x:bqhv f32:bqh"
+DELTA_RULE = "x:bqc f32:bqh f32:bqh f32:bhdv"
 
 # Each tensor's type and dimensions, then the numbers. Type x is the compute type, and w that of a weight.
 # A capital dimension is either its small letter or 0, and a digit is itself.
@@ -37,6 +38,10 @@ KERNELS = {
     "gated_gelu": ("x:re x:re x:re", ()),
     "gated_gelu_gradient": ("x:re x:re x:re x:re x:re", ()),
     "rope": ("x:rhd f32:ra f32:ra x:rhd", (1.0,)),
+    "convolve": ("x:bqe f32:pe i32:bq x:bqe", ()),
+    "convolve_gradient": ("x:bqe f32:pe i32:bq x:bqe x:bqe f32:bpe", ()),
+    "delta_rule": (f"{DELTA_RULE} x:bqhv f32:bhdv", ()),
+    "delta_rule_gradient": (f"{DELTA_RULE} x:bqhv f32:bhdv {DELTA_RULE}", ()),
     "softmax": ("x:bhqk bool:B1qk x:bhqk", (0.3, int)),
     "softmax by head": ("x:bhqk bool:1h1k x:bhqk", (0.3, int)),
     "softmax_gradient": ("x:re x:re x:re", (0.3,)),
@@ -72,6 +77,7 @@ def dimensions():
         sizes["i"] = 3301  # Deeper than any block.
     sizes["h"], sizes["a"] = sizes["g"] * pick(FEW), random.integers(sizes["d"] // 2 + 1)
     sizes["w"] = sum(sizes[name] + -sizes[name] % 16 for name in "dv")
+    sizes["c"] = 2 * sizes["g"] * sizes["d"] + sizes["h"] * sizes["v"]
     optional = {name.upper(): size * pick([0, 1]) for name, size in sizes.items()}
     return sizes | optional | {digit: int(digit) for digit in "013"}
 

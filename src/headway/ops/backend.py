@@ -27,6 +27,7 @@ OPS = (
     "layer_norm",
     "gated",
     "rope",
+    "delta_rule",
 )
 
 # Each back end's name, and its module in ops/accelerators. Splash gives no log-sum-exp with a gradient, so a
