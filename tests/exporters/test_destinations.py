@@ -52,6 +52,7 @@ def test_tensorboard_reads_the_steps_that_were_kept(tmp_path):
     assert [(each.step, each.value) for each in read.Scalars("loss")] == list(KEPT_LOSSES.items())
     assert [(each.step, each.value) for each in read.Scalars("eval_loss")] == [(13, 0.75)]
     assert [(each.step, each.value) for each in read.Scalars("eval_loss/math")] == [(13, 0.5)]
+    assert read.Scalars("badput/hang")[-1].value == 0
     assert read.Scalars("goodput")[-1].value == pytest.approx(26 / 42)
     assert read.Scalars("badput/lost_progress")[-1].value == pytest.approx(4 / 42)
 

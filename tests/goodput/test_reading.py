@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headway import InputError, goodput
+from headway import InputError, goodput, tfrecords
 from headway.goodput import logs, parsing
 from tests.goodput.logs import EPOCH, Process, spent, write_lines
 
@@ -149,6 +149,7 @@ def test_tensorboards_files_show_their_restarts(tmp_path):
         ("empty", b"", "is not an event log"),
         ("picture.png", bytes(range(256)) * 9, "is not an event log"),
         ("events.out.tfevents.1", b"not a record at all", "is no TensorBoard file"),
+        ("events.out.tfevents.2", tfrecords.framed(b"a record of text"), "is no TensorBoard file"),
         ("steps.csv", b"step,time\n1,10\n2,01/02/2026\n", 'line 3: "01/02/2026" is not a time'),
         ("steps.csv", b"step,time\n1,10\n", "not a clock"),
         ("steps.csv", b"step,time\n1,2.1\n2,1.9\n3,2.2\n4,2.0\n", "not how long it took"),

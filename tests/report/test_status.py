@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -175,3 +176,35 @@ def test_the_folder_that_a_recorder_wrote_to_is_a_run(tmp_path, status):
     write_worker(tmp_path, 0, [1, 2])
     found = status(tmp_path / "events", "--json")
     assert (found["state"], found["step"]) == ("finished", 2)
+
+
+@pytest.mark.parametrize("start", [{"rank": 0}, {"role": "supervisor"}])
+def test_a_later_version_of_the_events_is_refused(tmp_path, capsys, start):
+    append(
+        write_run(tmp_path) / "events" / "new.jsonl",
+        {"version": 2, "timestamp": START + 100, "event": "job_start", **start},
+    )
+    for command in ("status", "goodput", "report"):
+        assert cli.run([command, str(tmp_path)]) == 2
+        assert re.search(r"new\.jsonl .*version 2", capsys.readouterr().err)
+
+
+def test_lines_that_are_no_events_or_figures_are_passed_over(tmp_path, status):
+    write_worker(tmp_path, 0, [1, 2], rank="first")
+    write_worker(tmp_path, 0, [1, 2], rank=1)
+    for log in (tmp_path / "events").iterdir():
+        append(log, {"event": "heartbeat", "timestamp": "noon"}, {"note": "added by hand"})
+    append(tmp_path / "metrics.jsonl", metrics_line(2, tokens=10**400))
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        print("[" * 100_000, file=file)
+    found = status(tmp_path, "--json")
+    assert [found[key] for key in ("state", "step", "loss", "updated")] == ["finished", 2, 4, START + 8]
+
+
+def test_a_token_in_place_of_a_user_name_is_not_shown(tmp_path, status):
+    data = {"train": "https://hunter2@example.com/a@2.jsonl", "eval": "hf://datasets/team/chats@main/a.jsonl"}
+    settings = status(write_run(tmp_path, data=data), "--json")["settings"]
+    assert (settings["data.train"], settings["data.eval"]) == (
+        "https://…@example.com/a@2.jsonl",
+        data["eval"],
+    )

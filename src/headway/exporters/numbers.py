@@ -9,5 +9,5 @@ def numbers_in(line: bytes) -> dict[str, float]:
         return {
             name: float(value) for name, value in json.loads(line).items() if isinstance(value, int | float)
         }
-    except (ValueError, AttributeError, OverflowError):
+    except (ValueError, AttributeError, OverflowError, RecursionError):
         return {}

@@ -7,6 +7,11 @@ from typing import Any
 
 # Their shell lines and pod specs may hold tokens.
 _ENGINES = ("ray.", "slurm.", "kubernetes.")
+_SECRETS = (
+    (r"://[^/\s:]*:[^/\s]*@", "://…@"),
+    (r"(https?)://[^/\s?]*@", r"\1://…@"),
+    (r"(https?://[^\s?]*)\?\S+", r"\1?…"),
+)
 
 
 def shown_settings(run: Path) -> dict[str, Any]:
@@ -28,11 +33,12 @@ def shareable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_credentials(value: Any) -> Any:
-    """A URL may hold a password, or a signature in its query."""
+    """A URL may hold a password or a token before its host, or a signature in its query."""
     if isinstance(value, dict):
         return {key: without_credentials(item) for key, item in value.items()}
     if isinstance(value, list):
         return [without_credentials(item) for item in value]
     if isinstance(value, str):
-        return re.sub(r"(https?://[^\s?]*)\?\S+", r"\1?…", re.sub(r"://[^/\s:]*:[^/\s]*@", "://…@", value))
+        for pattern, shown in _SECRETS:
+            value = re.sub(pattern, shown, value)
     return value

@@ -40,7 +40,10 @@ def measured_scenario(ledger: Ledger, account: Account) -> Scenario:
     """The run's own figures, for `estimate`."""
     faults = [stop for stop in account.interruptions if stop.cause not in _PLANNED or stop.steps_lost]
     faults = [stop for stop in faults if stop.cause != "rollback"]
-    durable, snapshots = _saves(ledger, account, False), _saves(ledger, account, True)
+    durable, snapshots = (
+        _saves(ledger, account, of_snapshots=False),
+        _saves(ledger, account, of_snapshots=True),
+    )
     kinds = account.kinds
     overhead = sum(
         kinds[kind] for kind in ("data_loading", "evaluation", "slow_steps", "reduced_capacity", "other")
@@ -60,30 +63,25 @@ def measured_scenario(ledger: Ledger, account: Account) -> Scenario:
     )
 
 
-def _saves(ledger: Ledger, account: Account, of_snapshots: bool) -> _Saves | None:
+def _saves(ledger: Ledger, account: Account, *, of_snapshots: bool) -> _Saves | None:
     lengths, gaps, lags, backgrounds = [], [], [], set()
     for track in (attempt.lead for attempt in ledger.attempts):
-        labels = track.log.labels
-        wanted = [
-            track.phases.labels[:-1] == label
-            for label, (name, tier, _) in enumerate(labels)
-            if name == "checkpoint_save" and (tier == "snapshot") == of_snapshots
+        phases, labels = track.phases, track.log.labels
+        is_wanted = [
+            name == "checkpoint_save" and (tier == "snapshot") == of_snapshots for name, tier, _ in labels
         ]
-        if wanted:
-            edges = track.phases.edges
-            places = np.flatnonzero(np.any(wanted, axis=0))
-            places = places[
-                (edges[places] - track.ahead >= account.start) & (edges[places] - track.ahead < account.end)
-            ]
-            # With no step between them, two waits belong to one save.
-            _, which = np.unique(np.searchsorted(track.phases.first, places), return_inverse=True)
-            lengths += np.bincount(which, edges[places + 1] - edges[places]).tolist()
-            gaps += (edges[places[1:]] - edges[places[:-1] + 1])[np.diff(which) > 0].tolist()
-            backgrounds |= {labels[label][2] for label in set(track.phases.labels[places].tolist())}
+        edges, places = phases.edges, np.flatnonzero(np.array(is_wanted)[phases.labels[:-1]])
+        began = edges[places] - track.ahead
+        places = places[(account.start <= began) & (began < account.end)]
+        # With no step between them, two waits belong to one save.
+        _, which = np.unique(np.searchsorted(phases.first, places), return_inverse=True)
+        lengths += np.bincount(which, edges[places + 1] - edges[places]).tolist()
+        gaps += (edges[places[1:]] - edges[places[:-1] + 1])[np.diff(which) > 0].tolist()
+        backgrounds |= {labels[label][2] for label in set(phases.labels[places].tolist())}
         for note in track.notes("saved"):
-            rows = np.flatnonzero((track.phases.numbers == note.get("step")) & track.phases.finished)
+            rows = np.flatnonzero((phases.numbers == note.get("step")) & phases.finished)
             if len(rows) and (note.get("tier") == "snapshot") == of_snapshots:
-                lags.append(note["timestamp"] + track.ahead - track.phases.edges[track.phases.last[rows[0]]])
+                lags.append(note["timestamp"] + track.ahead - edges[phases.last[rows[0]]])
     if not lengths:
         return None
     training = account.kinds["productive"] + account.kinds["lost_progress"]
@@ -95,7 +93,7 @@ def _saves(ledger: Ledger, account: Account, of_snapshots: bool) -> _Saves | Non
 
 
 def _on_saves(ledger: Ledger, account: Account) -> Iterator[Advice]:
-    now, saves = measured_scenario(ledger, account), _saves(ledger, account, False)
+    now, saves = measured_scenario(ledger, account), _saves(ledger, account, of_snapshots=False)
     lost = account.kinds["lost_progress"]
     if saves is None:
         if now.snapshot is None and any(stop.steps_lost for stop in account.interruptions):
@@ -138,10 +136,14 @@ def _on_faults(account: Account) -> Iterator[Advice]:
     beyond_restart = sum(max(0.0, seconds - min(others, default=0.0)) for seconds in losses)
     waiting = min(beyond_restart, kinds["queue_wait"] + kinds["recovery"])
     if losses or kinds["reduced_capacity"]:
+        costs = {
+            "Replacing hosts took {} beyond a restart. ": waiting,
+            "Going on with fewer hosts cost {}. ": kinds["reduced_capacity"],
+        }
         yield Advice(
             "Keep a spare host",
-            f"Replacing hosts took {duration(waiting)} beyond a restart, and going on with fewer cost "
-            f"{duration(kinds['reduced_capacity'])}. Raise cluster.spares, if that is worth an idle host.",
+            "".join(words.format(duration(seconds)) for words, seconds in costs.items() if seconds)
+            + "Raise cluster.spares, if that is worth an idle host.",
             waiting + kinds["reduced_capacity"],
         )
     if unwatched := [s for s in stops if s.seconds_to_notice is None and s.cause in ("killed", "failed")]:
@@ -168,8 +170,7 @@ def _on_steps(ledger: Ledger, account: Account) -> Iterator[Advice]:
     for track in (attempt.lead for attempt in ledger.attempts):
         if account.start <= track.start <= account.end and len(track.phases.first):
             lengths = np.diff(track.phases.edges[: track.phases.first[0] + 1])
-            is_loading = np.array([label[0] == "data_loading" for label in track.log.labels])
-            waited = max(0.0, waited - float(lengths[is_loading[track.phases.labels[: len(lengths)]]].sum()))
+            waited = max(0.0, waited - float(lengths[track.is_in("data_loading")[: len(lengths)]].sum()))
     if account.steps_kept > 1:
         yield Advice(
             "Add data workers",

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,14 @@ from headway.goodput.results import SlowHost
 from headway.goodput.tracks import Phases, Track, median
 
 _SMALLEST_SKEW_SECONDS = 0.25
+
+
+class Waits(NamedTuple):
+    """For each step: how long it waited for a host that was in another phase, and which of `names` that was."""
+
+    seconds: np.ndarray
+    causes: np.ndarray
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -36,11 +44,14 @@ class Attempt:
     def setup(self) -> dict[str, Any]:
         return next((note for track in self.tracks for note in reversed(track.notes("setup"))), {})
 
-    def waits(self) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        """For each of the lead's steps: its wait for a host that was in another phase, and that phase's name.
+    @cached_property
+    def waits(self) -> Waits | None:
+        """The lead's, or None if it ran alone.
 
         The host that comes last has the shortest step. Only durations are compared, so clocks do not matter.
         """
+        if len(self.tracks) == 1:
+            return None
         own = self.lead.phases
         seconds, causes, names = np.zeros(len(own.first)), np.zeros(len(own.first), np.int32), list[str]()
         for track in self.tracks:
@@ -53,8 +64,13 @@ class Attempt:
                 longer = waited > np.maximum(seconds[ours], own.seconds[ours] / 100)
                 seconds[ours[longer]] = waited[longer]
                 causes[ours[longer]] = track.phases.delay_labels[theirs[longer]].astype(np.int32) + len(names)
-                names += [label[0] for label in track.log.labels]
-        return seconds, causes, names
+                names += track.log.phase_names
+        return Waits(seconds, causes, names)
+
+    def warm_step_seconds(self) -> np.ndarray:
+        """Of the lead's finished steps, less their waits. The first is left out, as it may hold the compilation."""
+        phases = self.lead.phases
+        return (phases.seconds - self.waits.seconds if self.waits else phases.seconds)[phases.finished][1:]
 
 
 def find_attempts(workers: list[Track], clocks: dict[str, float]) -> list[Attempt]:
@@ -62,19 +78,7 @@ def find_attempts(workers: list[Track], clocks: dict[str, float]) -> list[Attemp
     copies = sorted(workers, key=lambda track: track.end)
     distinct = {(track.host, track.rank, track.identity.get("pid"), track.start): track for track in copies}
     tracks = [track.shifted(clocks.get(track.host, 0.0)) for track in distinct.values()]
-    # Where every rank started equally often, counting tells the attempts apart whatever the clocks say.
-    is_regular = len(set(Counter(track.rank for track in tracks).values())) == 1
-    starts: Counter[int] = Counter()
-    groups: dict[Any, list[dict[int, Track]]] = defaultdict(list)
-    for track in sorted(tracks, key=lambda track: track.start):
-        starts[track.rank] += 1
-        key = track.identity.get("attempt", ("count", starts[track.rank]) if is_regular else None)
-        group = groups[key][-1] if groups[key] else {}
-        is_later = key is None and all(other.end < track.start for other in group.values())
-        if not group or track.rank in group or is_later:
-            groups[key].append(group := {})
-        group[track.rank] = track
-    ranked = [[group[rank] for rank in sorted(group)] for some in groups.values() for group in some]
+    ranked = _started_together(tracks)
     clocks = dict(clocks)
     for members in sorted(
         ranked, key=lambda members: (members[0].identity.get("attempt", 0), members[0].start)
@@ -96,11 +100,28 @@ def slowest_host(attempts: list[Attempt]) -> SlowHost | None:
         behind = np.maximum(busy - median(busy), delays - median(delays))
         for track, lag in zip(tracks, behind, strict=True):
             lags[track.host].append((lag / max(median(busy), 1e-9), lag, len(track.phases.first)))
-    means = [
-        SlowHost(host, *np.average([row[:2] for row in rows], 0, [steps for *_, steps in rows]).tolist())
-        for host, rows in lags.items()
-    ]
+    means = []
+    for host, rows in lags.items():
+        slowdowns, seconds, steps = zip(*rows, strict=True)
+        means.append(SlowHost(host, *np.average([slowdowns, seconds], axis=1, weights=steps).tolist()))
     return max(means, key=lambda host: host.slowdown, default=None)
+
+
+def _started_together(tracks: list[Track]) -> list[list[Track]]:
+    """Each attempt's tracks, by rank. A supervisor numbers the attempts; otherwise they must be told apart."""
+    # Where every rank started equally often, counting does that whatever the clocks say.
+    is_regular = len(set(Counter(track.rank for track in tracks).values())) == 1
+    starts: Counter[int] = Counter()
+    groups: dict[Any, list[dict[int, Track]]] = defaultdict(list)
+    for track in sorted(tracks, key=lambda track: track.start):
+        starts[track.rank] += 1
+        key = track.identity.get("attempt", ("count", starts[track.rank]) if is_regular else None)
+        group = groups[key][-1] if groups[key] else {}
+        is_later = key is None and all(other.end < track.start for other in group.values())
+        if not group or track.rank in group or is_later:
+            groups[key].append(group := {})
+        group[track.rank] = track
+    return [[group[rank] for rank in sorted(group)] for some in groups.values() for group in some]
 
 
 def _compare_clocks(tracks: list[Track], clocks: dict[str, float]) -> None:
@@ -111,13 +132,9 @@ def _compare_clocks(tracks: list[Track], clocks: dict[str, float]) -> None:
         if track.host not in clocks:
             ours, theirs = _shared_steps(known.phases, track.phases)
             if len(ours):
-                ends = (
-                    track.phases.edges[track.phases.last[theirs]]
-                    - known.phases.edges[known.phases.last[ours]]
-                )
-                clocks[track.host] = ahead + (
-                    skew if abs(skew := median(ends)) > _SMALLEST_SKEW_SECONDS else 0
-                )
+                own_ends = track.phases.edges[track.phases.last[theirs]]
+                skew = median(own_ends - known.phases.edges[known.phases.last[ours]])
+                clocks[track.host] = ahead + (skew if abs(skew) > _SMALLEST_SKEW_SECONDS else 0)
 
 
 def _shared_steps(one: Phases, other: Phases) -> tuple[np.ndarray, np.ndarray]:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 from headway.errors import InputError
-from headway.goodput.ledger import Evidence
+from headway.goodput.evidence import Evidence
 from headway.goodput.parsing import LATEST_TIME
 from headway.goodput.tracks import Track
 
@@ -25,7 +24,7 @@ _ORBAX = {
     "restore": ("checkpoint_restore", "checkpoint_manager"),
 }
 # At one instant, a job ends before the next starts, and starts before it does anything.
-_RANKS = {"phase_end": 0, "job_end": 1, "job_start": 2, "step": 3, "phase_start": 4}
+_ORDER = {"phase_end": 0, "job_end": 1, "job_start": 2, "step": 3, "phase_start": 4}
 
 Event = dict[str, Any]
 
@@ -39,11 +38,6 @@ def unwrap(record: Any) -> Any:
 
 def is_entry(entry: Any) -> bool:
     return isinstance(entry, dict) and ("step_start_time" in entry or "job_start_time" in entry)
-
-
-def refuse_job(job: str | None, path: Path) -> None:
-    if job is not None:
-        raise InputError(f"{path} holds no ml-goodput-measurement entries to choose among. Leave out --job.")
 
 
 def read_entries(entries: list[Any], source: str, job: str | None) -> Evidence:
@@ -65,10 +59,11 @@ def read_entries(entries: list[Any], source: str, job: str | None) -> Evidence:
             ) from None
         events |= {tuple(event.values()): event for event in found}
         unused += not found
-    ordered = sorted(events.values(), key=lambda event: (event["timestamp"], _RANKS[event["event"]]))
-    starts = _split(distinct := _without_echoes(ordered))
-    left_out = f"{unused:,} line(s) or entries are damaged or of another kind, and were left out."
-    notes = [left_out] * bool(unused)
+    ordered = sorted(events.values(), key=lambda event: (event["timestamp"], _ORDER[event["event"]]))
+    distinct = _without_echoes(ordered)
+    starts, notes = _split(distinct), []
+    if unused:
+        notes.append(f"{unused:,} line(s) or entries are damaged or of another kind, and were left out.")
     if echoes := len(ordered) - len(distinct):
         notes.append(
             f"{echoes:,} entries repeat the one before, as a second host's would, and were left out."

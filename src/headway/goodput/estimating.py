@@ -1,12 +1,14 @@
 """What goodput to expect, from how often a cluster fails and what saving and recovering cost."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 
 from headway.errors import InputError
 
 FAILURES_PER_DEVICE_DAY = 419 / 54 / 16_384
 """Llama 3's: 419 unexpected interruptions in 54 days on 16,384 GPUs."""
+_LONGEST_SECONDS = 1e12
+"""It stands for infinity, which the sums cannot take."""
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,22 @@ class Scenario:
     """The share of the time in training that goes to data loading, evaluation, slow steps and the like."""
 
     def __post_init__(self) -> None:
-        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
-            most = (
-                1.0
-                if name in ("durable_share", "overhead")
-                else math.inf
-                if name == "between_faults"
-                else 1e12
-            )
-            is_positive = name in ("between_faults", "save_interval", "snapshot_interval")
-            if value is not None and not (0 <= value <= most and (value or not is_positive)):
-                wanted = "from 0 to 1" if most == 1 else "above 0" if is_positive else "0 or more"
+        for name, value in asdict(self).items():
+            if value is not None and (wanted := _complaint(name, value)):
                 raise InputError(
                     f"{name.replace('_', ' ')} cannot be {value:g}. Give a number that is {wanted}."
                 )
+
+
+def _complaint(name: str, value: float) -> str | None:
+    """What a scenario's field should be, if it is not."""
+    if name in ("durable_share", "overhead"):
+        return None if 0 <= value <= 1 else "from 0 to 1"
+    if name == "between_faults":
+        return None if value > 0 else "above 0"
+    if name in ("save_interval", "snapshot_interval"):
+        return None if 0 < value <= _LONGEST_SECONDS else "above 0"
+    return None if 0 <= value <= _LONGEST_SECONDS else "0 or more"
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def best_interval(save_seconds: float, seconds_between_faults: float) -> float:
 def estimate(scenario: Scenario) -> Estimate:
     """Each fault brings a time with no training, then the loss of all since the newest whole save or snapshot."""
     s = scenario
-    between = min(s.between_faults, 1e12)
+    between = min(s.between_faults, _LONGEST_SECONDS)
     down = min(s.notice + s.recover, between)
     up = max(between - down, 1e-9)
     durable = 1.0 if s.snapshot is None else s.durable_share
@@ -108,5 +112,5 @@ def _in_steps(interval: float, step: float, lag: float) -> float:
 
 def _kept(cycle: float, lag: float, up: float) -> float:
     """The share of an exponentially long time, of mean `up`, that lies in cycles whose save became whole."""
-    ratio = min(cycle / up, 700)
+    ratio = min(cycle / up, 700)  # More would overflow.
     return math.exp(-lag / up) * ratio / math.expm1(ratio)

@@ -34,7 +34,8 @@ def infer_tracks(runs: list[tuple[float | None, np.ndarray, np.ndarray]], source
         if tracks or start is not None:
             earliest = start if start is not None else tracks[-1].end
             times, steps = _with_first_steps(times, steps, int(median(strides)), usual, earliest)
-        tracks.append(_track(min(times[0], np.inf if start is None else start), times[-1], times, steps, {}))
+        began = times[0] if start is None else min(times[0], start)
+        tracks.append(_track(began, times[-1], times, steps, {}))
     return tracks
 
 

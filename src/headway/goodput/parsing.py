@@ -1,6 +1,7 @@
 """Lines of an event log, as columns. Lines that differ only in their digits are read together, by NumPy."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ NO_STEP = -1
 EVENT = np.dtype([("time", "f8"), ("step", "i8"), ("label", "i4"), ("action", "i4")])
 
 _ACTIONS = {"phase_start": START, "phase_end": END, "phase_abort": ABORT, "progress": PROGRESS}
-# The few events that are kept whole, and the types that their fields must have.
+# The few events that are kept whole.
 _NOTES = {
     "job_start",
     "job_end",
@@ -33,6 +34,7 @@ _NOTES = {
 }
 # Phases that are known only once they are over, and their kinds.
 _LAPSES = {"pause": "hang", "compiled": "compilation"}
+# The fields that a note keeps, and the types that they must have.
 _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("host", "role", "outcome", "error", "cause", "tier"), str),
     **dict.fromkeys(("pid", "rank", "attempt", "wanted", "spares", "devices", "step", "events"), int),
@@ -41,7 +43,11 @@ _FIELDS: dict[str, Any] = {
 }
 _TIME = re.compile(rb'"timestamp": ?(\d{1,10})(?:\.(\d{1,8}))?[,}]')
 _STEP = re.compile(rb'"step": ?(\d{1,18})[,}]')
-_FEWEST_ALIKE, _MOST_PATTERNS, _SAMPLED_SAVES = 16, 12, 20
+_FEWEST_ALIKE = 16
+"""Fewer lines of one length are read one by one."""
+_MOST_PATTERNS = 12
+"""How many spellings are tried among the lines of one length."""
+_SAMPLED_SAVES = 20
 LATEST_TIME = 2e11
 """Past what a calendar can show."""
 
@@ -58,6 +64,11 @@ class Parser:
     last: float = -np.inf
     unreadable: int = 0
     saves: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def phase_names(self) -> list[str]:
+        """By label."""
+        return [name for name, _, _ in self.labels]
 
     def parse(self, text: bytes) -> np.ndarray:
         """The `EVENT` rows of whole lines, in the lines' order."""
@@ -113,9 +124,8 @@ class Parser:
             if self.saves[tier] > _SAMPLED_SAVES:
                 return []
         if name in _NOTES:
-            fields = {key: value for key, value in event.items() if isinstance(value, _FIELDS.get(key, ()))}
-            self.notes.append({key: value for key, value in fields.items() if value == value})
-            self.notes[-1] |= {"event": name, "timestamp": time}
+            fields = {key: value for key, value in event.items() if _is_usable(key, value)}
+            self.notes.append(fields | {"event": name, "timestamp": time})
         return []
 
     def _label(self, event: dict[str, Any]) -> int:
@@ -165,6 +175,11 @@ def join(parts: list[np.ndarray]) -> np.ndarray:
     return (
         parts[0] if len(parts) == 1 else np.concatenate([part.view(np.uint8) for part in parts]).view(EVENT)
     )
+
+
+def _is_usable(key: str, value: Any) -> bool:
+    is_finite = not isinstance(value, float) or math.isfinite(value)
+    return isinstance(value, _FIELDS.get(key, ())) and is_finite
 
 
 def _is_within(value: Any, limit: float) -> bool:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from headway.errors import InputError
-from headway.goodput.entries import refuse_job
-from headway.goodput.ledger import Evidence, Ledger
+from headway.goodput.evidence import Evidence, refuse_job
+from headway.goodput.ledger import Ledger
 from headway.goodput.liveness import SILENCE_SECONDS, is_alive
 from headway.goodput.logs import read_tracks
 from headway.goodput.parsing import NO_STEP, is_event
@@ -36,9 +36,7 @@ def _gather(path: Path, job: str | None) -> Evidence:
     if (path / "events").is_dir():
         files = sorted((path / "events").glob("*.jsonl"))
     else:
-        files = [
-            file for file in (sorted(path.glob("*.jsonl")) if path.is_dir() else [path]) if _is_log(file)
-        ]
+        files = list(filter(_is_log, sorted(path.glob("*.jsonl")) if path.is_dir() else [path]))
     found = {file: read_tracks(file) for file in files}
     if tracks := [track for some in found.values() for track in some]:
         refuse_job(job, path)
@@ -52,7 +50,8 @@ def _gather(path: Path, job: str | None) -> Evidence:
             notes=[note for file, some in found.items() if (note := _flaw(file, some))],
         )
     # These readers are imported late, since most queries need none of them.
-    if boards := sorted(path.rglob("*tfevents*")) if path.is_dir() else [path] * ("tfevents" in path.name):
+    candidates = path.rglob("*") if path.is_dir() else [path]
+    if boards := sorted(file for file in candidates if "tfevents" in file.name):
         from headway.goodput.tensorboard import read_boards
 
         refuse_job(job, path)
@@ -99,11 +98,9 @@ def _latest(tracks: list[Track]) -> list[Track]:
     """The last supervisor if it outlasted its workers, and otherwise each rank's last process."""
     latest = {(track.identity["role"], track.rank): track for track in sorted(tracks, key=lambda t: t.start)}
     supervisor = latest.get(("supervisor", 0))
-    return (
-        [supervisor]
-        if supervisor and all(t.start <= supervisor.end for t in tracks)
-        else list(latest.values())
-    )
+    if supervisor and all(track.start <= supervisor.end for track in tracks):
+        return [supervisor]
+    return list(latest.values())
 
 
 def _is_running(track: Track, now: float) -> bool:

@@ -116,8 +116,7 @@ def duration(seconds: float) -> str:
     """About three digits, in a unit that suits."""
     for unit, size, most in (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, float("inf"))):
         if seconds < most:
-            value = seconds / size
-            return (
-                f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" if value >= 0.01 else "0 s"
-            )
+            if (value := seconds / size) < 0.01:
+                return "0 s"
+            return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
     return "for ever"

@@ -1,17 +1,17 @@
 """What each step's time was good for: progress that was kept, progress that was lost, or nothing."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from headway.goodput.lines import Kinds, Line
+from headway.goodput.attempts import Attempt, Waits
 from headway.goodput.parsing import NO_PHASE, NO_STEP, STEP
+from headway.goodput.timelines import Kinds, Timeline
 from headway.goodput.tracks import Track, median, ranges
 
 NEVER = np.iinfo(np.int64).max
 HANG_FACTOR, SHORTEST_HANG_SECONDS = 5, 1.0
-
-Waits = tuple[np.ndarray, np.ndarray, list[str]]
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,20 @@ class Judge:
         kept[rows[afterwards < (self.pace.usual / 2 if self.pace else np.inf)]] = False
         return kept
 
-    def line(self, track: Track, start: float, end: float, kinds: Kinds, waits: Waits | None = None) -> Line:
+    def timeline(
+        self, track: Track, start: float, end: float, kinds: Kinds, waits: Waits | None = None
+    ) -> Timeline:
         """The track from `start` to `end`. `waits` are the parts of its steps that other hosts caused."""
         # A compiler in the background competes with the preparation, so their overlap is put down to it.
         spans = [(note["timestamp"] - note["seconds"], note["timestamp"]) for note in track.notes("compiled")]
-        line = self._by_phase(track, start, end, kinds, waits)
-        return line.repainted(np.array(spans), kinds["preparation"], kinds["compilation"])
+        by_phase = self._by_phase(track, start, end, kinds, waits)
+        return by_phase.repainted(np.array(spans), kinds["preparation"], kinds["compilation"])
 
-    def _by_phase(self, track: Track, start: float, end: float, kinds: Kinds, waits: Waits | None) -> Line:
+    def _by_phase(
+        self, track: Track, start: float, end: float, kinds: Kinds, waits: Waits | None
+    ) -> Timeline:
         phases = track.phases
-        names = [label[0] for label in track.log.labels]
+        names = track.log.phase_names
         names[STEP] = "productive"
         names[NO_PHASE] = "unattributed" if self.is_inferred else "other"
         labels = np.concatenate([np.array([NO_PHASE], np.uint16), phases.labels])
@@ -82,7 +86,7 @@ class Judge:
             before = phases.first[0] + 1 if len(phases.first) else len(labels)
             found[:before][labels[:before] == NO_PHASE] = kinds["recovery"]
         if not len(phases.first):
-            return Line(edges, found)
+            return Timeline(edges, found)
         rows, shares, parts = self._divide(track, float(edges[-1] - edges[-2]), kinds, waits)
         places, which = ranges(phases.first[rows] + 1, phases.last[rows] + 1)
         places, which = places[labels[places] == STEP], which[labels[places] == STEP]
@@ -94,7 +98,7 @@ class Judge:
         found[places] = parts[which, 0]
         after = np.repeat(places + 1, cuts.shape[1])
         cuts = np.minimum(cuts.ravel(), edges[after])
-        return Line(np.insert(edges, after, cuts), np.insert(found, after, parts[which, 1:].ravel()))
+        return Timeline(np.insert(edges, after, cuts), np.insert(found, after, parts[which, 1:].ravel()))
 
     def _divide(
         self, track: Track, tail: float, kinds: Kinds, waits: Waits | None
@@ -108,12 +112,12 @@ class Judge:
         retried, afterwards = skips(track)
         odd[0] = odd[retried] = True
         if waits:
-            odd |= waits[0] > 0
+            odd |= waits.seconds > 0
         rows = np.flatnonzero(odd)
         kept, total = kept[rows], phases.seconds[rows]
         is_open = phases.last[rows] == len(phases.edges)
         total = total + is_open * tail * (phases.labels[-1] == STEP)
-        waited = waits[0][rows] if waits else np.zeros(len(rows))
+        waited = waits.seconds[rows] if waits else np.zeros(len(rows))
         retried = np.searchsorted(rows, retried)
         waited[retried] = np.maximum(total[retried] - afterwards, 0) * kept[retried]
         own = total - waited
@@ -123,7 +127,7 @@ class Judge:
         missing = (own - excess) * kept * self.shortfall
         shares = np.stack([waited, own - excess - missing, missing, excess], axis=1)
         parts = np.empty(shares.shape, np.uint16)
-        parts[:, 0] = kinds.numbers(waits[2])[waits[1][rows]] if waits else kinds["other"]
+        parts[:, 0] = kinds.numbers(waits.names)[waits.causes[rows]] if waits else kinds["other"]
         parts[retried, 0] = kinds["lost_progress"]
         parts[:, 1] = np.where(kept, kinds["productive"], kinds["lost_progress"])
         # Whether the step under way will be kept is not known yet.
@@ -135,6 +139,46 @@ class Judge:
         if self.is_inferred:
             parts[:, 3] = kinds["unattributed"]
         return rows, np.maximum(shares, 0) / np.maximum(total, 1e-12)[:, None], parts
+
+
+def find_judges(
+    attempts: list[Attempt], launches: list[dict[str, Any]], is_running: bool, is_inferred: bool
+) -> tuple[Pace | None, list[Judge]]:
+    """The pace on the most hosts, and each attempt's judge. `launches` are a supervisor's `attempt_start` events."""
+    capacities = _capacities(attempts, launches)
+    paces = {}
+    for level in set(capacities):
+        alike = (attempt for attempt, capacity in zip(attempts, capacities, strict=True) if capacity == level)
+        if len(seconds := np.concatenate([attempt.warm_step_seconds() for attempt in alike])):
+            paces[level] = Pace.of(seconds)
+    judges: list[Judge] = []
+    redone_from = NEVER
+    for index in reversed(range(len(attempts))):
+        pace, full = paces.get(capacities[index]), paces.get(1.0)
+        shortfall = 1 - capacities[index]
+        if pace and full and pace.usual:
+            shortfall = max(0.0, 1 - full.usual / pace.usual)
+        is_restart = index > 0 and attempts[index - 1].outcome != "finished"
+        is_live = is_running and index == len(attempts) - 1
+        judges.append(Judge(pace, shortfall, redone_from, is_restart, is_live, is_inferred))
+        numbers = attempts[index].lead.phases.numbers
+        redone_from = int(numbers.min(initial=redone_from, where=numbers != NO_STEP))
+    return paces[max(paces)] if paces else None, judges[::-1]
+
+
+def _capacities(attempts: list[Attempt], launches: list[dict[str, Any]]) -> list[float]:
+    """Each attempt's share of the hosts that were wanted or, with no supervisor, of the most devices so far."""
+    capacities, most = [], 0
+    for attempt in attempts:
+        number, devices = attempt.lead.identity.get("attempt"), attempt.setup.get("devices", 0)
+        own = [note for note in launches if note.get("attempt") == number] or launches
+        launch = min(own, key=lambda note: abs(note["timestamp"] - attempt.lead.start), default={})
+        most = max(most, devices)
+        if launch.get("hosts") and launch.get("wanted", 0) > 0:
+            capacities.append(min(1.0, len(launch["hosts"]) / launch["wanted"]))
+        else:
+            capacities.append(devices / most if devices > 0 else 1.0)
+    return capacities
 
 
 def skips(track: Track) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,8 @@ import numpy as np
 from headway.goodput.attempts import Attempt
 from headway.goodput.parsing import NO_STEP
 from headway.goodput.results import Interruption
-from headway.goodput.steps import skips
+from headway.goodput.steps import Judge, skips
+from headway.goodput.timelines import Kinds, Timeline
 from headway.goodput.tracks import Track
 
 
@@ -21,8 +22,8 @@ class Fault:
     error: str | None = None
     noticed: float | None = None
 
-    def costing(self, resumed: float | None, now: float, steps: int, seconds: float) -> Interruption:
-        """`resumed` is when the next step began, and `seconds` the progress that was lost."""
+    def costing(self, resumed: float | None, idle_until: float, steps: int, seconds: float) -> Interruption:
+        """`resumed` is when the next step began, and `steps` and `seconds` are the progress that was lost."""
         since = self.at if self.noticed is None else self.noticed
         return Interruption(
             self.at,
@@ -32,8 +33,19 @@ class Fault:
             seconds_to_notice=None if self.noticed is None else self.noticed - self.at,
             seconds_to_recover=None if resumed is None else max(0.0, resumed - since),
             steps_lost=steps,
-            seconds_lost=seconds + max(0.0, now - self.at),
+            seconds_lost=seconds + max(0.0, idle_until - self.at),
         )
+
+
+@dataclass(frozen=True)
+class Stint:
+    """An attempt's work, and the time until the next one."""
+
+    attempt: Attempt
+    judge: Judge
+    faults: list[Fault]
+    work: Timeline
+    gap: Timeline
 
 
 def find_faults(attempt: Attempt, reports: list[dict[str, Any]], lost_controller: bool) -> list[Fault]:
@@ -66,7 +78,33 @@ def end_of_work(attempt: Attempt, faults: list[Fault]) -> float:
     return max(lead.last_progress, faults[0].at)
 
 
-def rollbacks(track: Track) -> Iterator[Interruption]:
+def find_interruptions(stints: list[Stint], end: float, kinds: Kinds) -> list[Interruption]:
+    """Every fault and rollback with its cost, oldest first. A fault's idle time ends with the next step or fault."""
+    found: list[Interruption] = []
+    resumed, following = None, end
+    for stint in reversed(stints):
+        lead, phases = stint.attempt.lead, stint.attempt.lead.phases
+        rollbacks = list(_rollbacks(lead))
+        ends = phases.last[stint.judge.kept(lead)] if stint.faults else []
+        last_step_end = float(phases.edges[ends[-1]]) - lead.ahead if len(ends) else 0.0
+        for fault in reversed(stint.faults):
+            steps, seconds = 0, 0.0
+            if fault is stint.faults[0]:  # The later ones found nothing left to lose.
+                redone = phases.finished & (phases.numbers >= stint.judge.redone_from)
+                steps = len(set(phases.numbers[redone].tolist()))
+                lost = float(stint.work.seconds(len(kinds), until=fault.at)[kinds["lost_progress"]])
+                seconds = max(0.0, lost - sum(rollback.seconds_lost for rollback in rollbacks))
+            # What a clean stop did after its notice, such as a last step, was not lost.
+            useful = max(0.0, min(last_step_end, following) - fault.at)
+            found.append(fault.costing(resumed, following - useful, steps, seconds))
+            following = fault.at
+        found += rollbacks
+        if len(phases.first):
+            resumed = following = float(phases.edges[phases.first[0]]) - lead.ahead
+    return sorted(found, key=lambda stop: stop.at)
+
+
+def _rollbacks(track: Track) -> Iterator[Interruption]:
     """Where a process went back to an earlier step by itself."""
     phases = track.phases
     numbers, skipped = phases.numbers, set(skips(track)[0].tolist())

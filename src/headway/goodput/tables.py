@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from headway.errors import InputError
-from headway.goodput.entries import is_entry, read_entries, refuse_job, unwrap
-from headway.goodput.ledger import Evidence
+from headway.goodput.entries import is_entry, read_entries, unwrap
+from headway.goodput.evidence import Evidence, refuse_job
 from headway.goodput.marks import infer_tracks
 from headway.goodput.parsing import LATEST_TIME
 
@@ -64,10 +64,9 @@ def read_table(path: Path, job: str | None) -> Evidence:
 def parse_time(text: str) -> float:
     """Seconds, milliseconds or nanoseconds since the epoch, or an ISO date: local, unless it names its zone."""
     with suppress(ValueError):
-        if (
-            math.isfinite(number := float(re.sub(r"^(\d+),(\d{1,2}|\d{4,})$", r"\1.\2", text.strip())))
-            and number >= 0
-        ):
+        # A comma is a decimal one, unless three digits follow it.
+        number = float(re.sub(r"^(\d+),(\d{1,2}|\d{4,})$", r"\1.\2", text.strip()))
+        if 0 <= number < math.inf:
             while number >= LATEST_TIME:
                 number /= 1000
             return number
@@ -105,7 +104,8 @@ def _require_clock(path: Path, column: str, times: list[float], steps: np.ndarra
         )
 
 
-def _find(names: Any, wanted: tuple[str, ...]) -> str | None:
+def _find(names: Iterable[Any], wanted: tuple[str, ...]) -> str | None:
+    """The best of the wanted columns as the file spells it: "train/Global Step" is "global_step"."""
     plain = {
         re.sub(r"[\s-]+", "_", str(name).rpartition("/")[2].strip().lower()).strip("_"): name
         for name in names

@@ -1,40 +1,35 @@
-"""The steps and times in TensorBoard's files, which are checksummed records of its `Event` message."""
+"""The steps and times in TensorBoard's files."""
 
-import struct
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import google_crc32c
 import numpy as np
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import DecodeError
 
 from headway.errors import InputError
-from headway.goodput.ledger import Evidence
+from headway.goodput.evidence import Evidence
 from headway.goodput.marks import infer_tracks
-
-# Field numbers of Event, Summary and Summary.Value.
-_WALL_TIME, _STEP, _SUMMARY, _VALUE, _TAG = 1, 2, 5, 1, 1
+from headway.goodput.parsing import LATEST_TIME
+from headway.goodput.tfevents import read_events
 
 
 def read_boards(files: list[Path]) -> Evidence:
     """By the series that was written most often, which is the training's. Each file is a start of the program."""
+    # By folder and tag, and then by file: times and steps.
     series: dict[tuple[Path, bytes], dict[Path, list[tuple[float, int]]]] = defaultdict(
         lambda: defaultdict(list)
     )
     starts: dict[Path, float] = {}
     notes: list[str] = []
     for file in filter(Path.is_file, files):
-        for event in (dict(_fields(record)) for record in _records(file, notes)):
-            (time,) = struct.unpack("<d", struct.pack("<Q", event.get(_WALL_TIME, 0)))
-            starts.setdefault(file, time)
-            for number, value in _fields(event.get(_SUMMARY, b"")):
-                if number == _VALUE and time > 0 and event.get(_STEP, 0) < 2**53:
-                    series[file.parent, dict(_fields(value)).get(_TAG, b"")][file].append(
-                        (time, event.get(_STEP, 0))
-                    )
+        try:
+            for event in read_events(file):
+                starts.setdefault(file, event.wall_time)
+                if 0 < event.wall_time < LATEST_TIME and 0 <= event.step < 2**53:
+                    for value in event.summary.value:
+                        series[file.parent, value.tag][file].append((event.wall_time, event.step))
+        except DecodeError:
+            notes.append(f"{file.name} is cut short or damaged, and was read up to that place.")
     if not series:
         raise InputError(
             f"{files[0]} holds no TensorBoard summaries, or is no TensorBoard file. Give a run's own."
@@ -54,24 +49,3 @@ def read_boards(files: list[Path]) -> Evidence:
             start = max(starts[file], runs[-1][1][-1]) if runs else starts[file]
             runs.append((start if 0 < start <= times[0] else None, times, steps.astype(np.int64)))
     return Evidence(infer_tracks(runs, str(folder)), is_inferred=True, notes=notes)
-
-
-def _records(file: Path, notes: list[str]) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        while head := stream.read(12):
-            record = (
-                stream.read(int.from_bytes(head[:8], "little")) if _checksum(head[:8]) == head[8:] else None
-            )
-            if record is None or _checksum(record) != stream.read(4):
-                notes.append(f"{file.name} is cut short or damaged, and was read up to that place.")
-                return
-            yield record
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
-
-
-def _fields(message: bytes) -> list[tuple[int, Any]]:
-    return [(field.field_number, field.data) for field in UnknownFieldSet(Empty.FromString(message))]

@@ -96,6 +96,10 @@ class Track:
     def last_progress(self) -> float:
         return float(self.phases.edges[-1]) - self.ahead if len(self.phases.edges) else self.start
 
+    def is_in(self, phase: str) -> np.ndarray:
+        """For each of its edges, whether this was the innermost phase from there on."""
+        return np.array([name == phase for name in self.log.phase_names])[self.phases.labels]
+
     def shifted(self, ahead: float) -> Self:
         return replace(self, ahead=ahead)
 

@@ -17,6 +17,9 @@ BINS = 2000
 NOT_DRAWN = ("target_tokens",)
 _EVALUATED = re.compile(rb'("eval_(?:[^"\\\n]|\\.)*"):')
 
+Curve = dict[str, list[float]]
+"""Its `x`, `y` and perhaps `trend`."""
+
 
 @dataclass(frozen=True)
 class Metrics:
@@ -56,7 +59,7 @@ def kept_lines(steps: np.ndarray) -> np.ndarray:
     return steps < lowest_after
 
 
-def curve(steps: np.ndarray, values: np.ndarray, smooth: bool = True) -> dict[str, list[float]] | None:
+def curve(steps: np.ndarray, values: np.ndarray, smooth: bool = True) -> Curve | None:
     """Real points only: all of them, or the lowest and highest of each bin. The trend is a mean over all."""
     known = np.isfinite(values)
     steps, values = steps[known], values[known]
@@ -67,10 +70,8 @@ def curve(steps: np.ndarray, values: np.ndarray, smooth: bool = True) -> dict[st
     if smooth and len(values) >= 40:
         reach = max(2, len(values) // 100)
         # The window narrows at the start, where a loss falls fastest, so that it stays centred.
-        low, high = (
-            shown - np.minimum(shown, reach),
-            np.minimum(shown + np.minimum(shown, reach) + 1, len(values)),
-        )
+        radius = np.minimum(shown, reach)
+        low, high = shown - radius, np.minimum(shown + radius + 1, len(values))
         sums = np.append(0, np.cumsum(values))
         result["trend"] = _rounded((sums[high] - sums[low]) / (high - low))
     return result

@@ -1,8 +1,8 @@
 """Where a run stands now. It reads only the ends of files, and imports little, in order to answer at once."""
 
 import json
-import math
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -56,8 +56,6 @@ def read_status(run: Path) -> Status:
         found = "holds no run.json and no event log" if os.path.isdir(run) else "is not a folder"  # noqa: PTH112
         raise InputError(f"{run} is not a run: it {found}. Give the --out folder of `train` or `supervise`.")
     _check_version(run / "run.json", record.get("format_version"), rundir.FORMAT_VERSION)
-    for path, start in logs:
-        _check_version(path, start.get("version"), events.VERSION)
     status = Status(str(run), steps=record.get("steps"), settings=shown_settings(run))
     status.best, status.stopped_early, status.branch = map(record.get, ("best", "stopped_early", "branch"))
     _add_events(status, logs)
@@ -65,11 +63,8 @@ def read_status(run: Path) -> Status:
     newest = logs[0][1] if logs else {"timestamp": 0}
     if supervisor and ("attempt" in newest or supervisor.get("updated", 0) >= newest["timestamp"]):
         _add_supervisor(status, supervisor)
-    if (
-        status.state in ENDED
-        and record
-        and (record.get("exported_step") == status.steps or status.stopped_early)
-    ):
+    is_exported = record and (record.get("exported_step") == status.steps or status.stopped_early)
+    if status.state in ENDED and is_exported:
         status.state, status.error = "finished", None  # A later start was refused, and changed nothing.
     status.step = status.step or (status.branch or {}).get("step", 0)
     _add_metrics(status, run / "metrics.jsonl")
@@ -89,13 +84,12 @@ def differing_settings(settings: list[dict[str, Any]]) -> list[str]:
 def logs_newest_first(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
     """The workers' logs, each with its opening event."""
     paths = folder.glob("*.jsonl") if os.path.isdir(folder) else ()  # noqa: PTH112  Path's raises on odd names.
-    logs = [
-        (path, start)
-        for path in paths
-        if isinstance((start := first_record(path)).get("timestamp"), int | float)
-        and "event" in start
-        and "role" not in start
-    ]
+    logs = []
+    for path in paths:
+        if _is_event(start := first_record(path)):
+            _check_version(path, start.get("version"), events.VERSION)
+            if "role" not in start:
+                logs.append((path, start))
     return sorted(logs, key=lambda log: log[1]["timestamp"], reverse=True)
 
 
@@ -105,19 +99,29 @@ def _check_version(path: Path, version: object, newest: int) -> None:
         refuse_later(path, version, newest)
 
 
+def _is_event(record: dict[str, Any]) -> bool:
+    return "event" in record and _is_finite(record.get("timestamp"))
+
+
+def _is_finite(value: Any) -> bool:
+    """Unlike `math.isfinite`, it takes whole numbers too large for a float."""
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
 def _add_events(status: Status, logs: list[tuple[Path, dict[str, Any]]]) -> None:
-    latest = {start.get("rank", 0): (path, start) for path, start in reversed(logs)}
-    ends = {rank: next(records_from_the_end(path), {}) for rank, (path, _) in latest.items()}
-    # Ranks that ended before the newest start belong to an earlier, larger attempt.
-    since = max((start["timestamp"] for rank, (_, start) in latest.items() if rank == min(latest)), default=0)
-    ends = {rank: end for rank, end in ends.items() if end.get("timestamp", since) >= since}
+    latest = {_rank(start): (path, start) for path, start in reversed(logs)}
+    ends = {rank: _last_event(path) or start for rank, (path, start) in latest.items()}
     if not ends:
         status.state = "stopped"
         return
-    status.updated = max(end.get("timestamp", since) for end in ends.values())
+    # Ranks that ended before the first rank's newest start belong to an earlier, larger attempt.
+    first = min(latest)
+    since = latest[first][1]["timestamp"]
+    ends = {rank: end for rank, end in ends.items() if rank == first or end["timestamp"] >= since}
+    status.updated = max(end["timestamp"] for end in ends.values())
     for rank, end in sorted(ends.items()):
         start = latest[rank][1]
-        if end.get("event") != "job_end" and is_alive(start, end.get("timestamp", since)):
+        if end["event"] != "job_end" and is_alive(start, end["timestamp"]):
             status.workers.append({"rank": rank, "host": start.get("host"), "pid": start.get("pid")})
     outcomes = {end.get("outcome") for end in ends.values()}
     if status.workers:
@@ -127,7 +131,7 @@ def _add_events(status: Status, logs: list[tuple[Path, dict[str, Any]]]) -> None
         status.error = next(end.get("error") for end in ends.values() if end.get("outcome") == "failed")
     else:
         status.state = "died" if None in outcomes else "stopped" if "interrupted" in outcomes else "finished"
-    phase = next(records_from_the_end(latest[min(ends)][0], b'"phase_'), {})
+    phase = next(records_from_the_end(latest[first][0], b'"phase_'), {})
     status.phase = phase.get("phase") if phase.get("event") == "phase_start" else None
     steps = (
         event["step"]
@@ -136,6 +140,14 @@ def _add_events(status: Status, logs: list[tuple[Path, dict[str, Any]]]) -> None
         if event.get("phase") == "step" and isinstance(event.get("step"), int)
     )
     status.step = next(steps, 0)
+
+
+def _rank(start: dict[str, Any]) -> int:
+    return rank if isinstance(rank := start.get("rank"), int) else 0
+
+
+def _last_event(path: Path) -> dict[str, Any]:
+    return next(filter(_is_event, records_from_the_end(path)), {})
 
 
 def _add_supervisor(status: Status, supervisor: dict[str, Any]) -> None:
@@ -167,11 +179,7 @@ def _add_metrics(status: Status, file: Path) -> None:
 def _step_lines(records: Iterator[dict[str, Any]]) -> Iterator[dict[str, float]]:
     """Only their finite numbers, since a supervised program may write a `metrics.jsonl` of its own."""
     for record in records:
-        line = {
-            key: value
-            for key, value in record.items()
-            if isinstance(value, int | float) and math.isfinite(value)
-        }
+        line = {key: value for key, value in record.items() if _is_finite(value)}
         if "step" in line:
             yield line
 

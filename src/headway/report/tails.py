@@ -33,6 +33,6 @@ def records_from_the_end(path: Path, holding: bytes = b"") -> Iterator[dict[str,
 def _parse(line: bytes) -> dict[str, Any]:
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) else {}

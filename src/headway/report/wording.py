@@ -31,9 +31,8 @@ def loss(value: float | None) -> str:
 def metric(key: str) -> str:
     """A key of `metrics.jsonl`: `eval_loss/math` is "evaluation loss, math"."""
     term, _, part = key.partition("/")
-    words = re.sub(
-        r"\b(kl|dpo)\b", lambda it: it[0].upper(), re.sub("^eval_", "evaluation_", term).replace("_", " ")
-    )
+    words = re.sub("^eval_", "evaluation_", term).replace("_", " ")
+    words = re.sub(r"\b(kl|dpo)\b", lambda initials: initials[0].upper(), words)
     return f"{words}, {part}" if part else words
 
 
@@ -42,13 +41,9 @@ def best(checkpoint: dict[str, Any] | None) -> str:
 
 
 def setting(value: Any) -> str:
-    return (
-        UNKNOWN
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if value is None:
+        return UNKNOWN
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def run_names(runs: Sequence[Path]) -> list[str]:

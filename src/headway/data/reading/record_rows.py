@@ -1,15 +1,14 @@
 """TFRecord and ArrayRecord files of `tf.Example`, without TensorFlow."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
-from google_crc32c import value as crc32c
+from google.protobuf import message
 
+from headway import tfrecords
 from headway.data.conversation import BadRow
 from headway.data.reading.compression import damaged, local_copy, open_bytes
 from headway.data.reading.files import File
@@ -22,30 +21,23 @@ BATCH_ROWS = 256
 
 
 def is_tfrecord(head: bytes) -> bool:
-    return head[8:12] == _checksum(head[:8])
+    return tfrecords.length_in(head) is not None
 
 
 def read_tfrecord(piece: Piece) -> FileRows:
-    """A record is its length, that length's checksum, the data, and the data's checksum."""
     with open_bytes(piece.file) as stream:
         for index in count(1):
             place = Place(piece, "row", index)
-            if not (header := stream.read(12)):
+            if not (header := stream.read(tfrecords.HEADER_BYTES)):
                 return
-            if not is_tfrecord(header):
+            if (length := tfrecords.length_in(header)) is None:
                 raise damaged(piece.file, f"row {index} does not begin as a TFRecord does")
-            (length,) = struct.unpack("<Q", header[:8])
             if length > MAX_RECORD_BYTES:
                 raise InputError(f"{place}: {TOO_LONG}")
             record = stream.read(length)
-            if stream.read(4) != _checksum(record):
+            if stream.read(tfrecords.CHECKSUM_BYTES) != tfrecords.checksum(record):
                 raise damaged(piece.file, f"row {index} fails its checksum")
             yield place, columns_of(record)
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def split_arrayrecord(file: File, piece_bytes: int) -> list[Piece]:
@@ -104,23 +96,13 @@ def columns_of(record: bytes) -> Any:
 @cache
 def _example_type() -> Any:
     """`tf.Example` on the wire: only the fields' numbers and types matter, and a map is a list of entries."""
-    field = descriptor_pb2.FieldDescriptorProto
-    one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
-    layouts: dict[str, list[tuple[str, Any, Any]]] = {
-        "Bytes": [("values", many, field.TYPE_BYTES)],
-        "Floats": [("values", many, field.TYPE_FLOAT)],
-        "Integers": [("values", many, field.TYPE_INT64)],
-        "Feature": [("bytes", one, "Bytes"), ("floats", one, "Floats"), ("integers", one, "Integers")],
-        "Entry": [("key", one, field.TYPE_STRING), ("feature", one, "Feature")],
-        "Features": [("entries", many, "Entry")],
-        "Example": [("features", one, "Features")],
+    messages = {
+        "Bytes": {1: "repeated bytes values"},
+        "Floats": {1: "repeated float values"},
+        "Integers": {1: "repeated int64 values"},
+        "Feature": {1: "Bytes bytes", 2: "Floats floats", 3: "Integers integers"},
+        "Entry": {1: "string key", 2: "Feature feature"},
+        "Features": {1: "repeated Entry entries"},
+        "Example": {1: "Features features"},
     }
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for type_name, fields in layouts.items():
-        layout = file.message_type.add(name=type_name)
-        for number, (name, label, kind) in enumerate(fields, 1):
-            typed = {"type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
-            layout.field.add(name=name, number=number, label=label, **typed)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return tfrecords.message_class("Example", messages, "proto3")

@@ -8,6 +8,9 @@ import numpy as np
 
 from headway.goodput.results import KINDS, Span
 
+_BLOCK = 1 << 15
+"""So many spans are added up at a time, which keeps them in the processor's cache."""
+
 
 class Kinds(dict[str, int]):
     """Numbers the kinds: the standard ones first, then the user's as they come."""
@@ -23,21 +26,21 @@ class Kinds(dict[str, int]):
 
 
 @dataclass(frozen=True)
-class Line:
+class Timeline:
     """`kinds[i]` holds from `edges[i]` to `edges[i + 1]`. Edges never go back, so the parts add up to the whole."""
 
     edges: np.ndarray
     kinds: np.ndarray
 
     @classmethod
-    def flat(cls, start: float, end: float, kind: int) -> "Line":
+    def flat(cls, start: float, end: float, kind: int) -> "Timeline":
         return cls(np.array([start, end]), np.array([kind], np.uint16))
 
     @classmethod
-    def join(cls, lines: list["Line"]) -> "Line":
-        """Each line starts where the one before it ends."""
-        edges = np.concatenate([*(line.edges[:-1] for line in lines), lines[-1].edges[-1:]])
-        return cls(edges, np.concatenate([line.kinds for line in lines]))
+    def join(cls, parts: list["Timeline"]) -> "Timeline":
+        """Each part starts where the one before it ends."""
+        edges = np.concatenate([*(part.edges[:-1] for part in parts), parts[-1].edges[-1:]])
+        return cls(edges, np.concatenate([part.kinds for part in parts]))
 
     @property
     def start(self) -> float:
@@ -47,18 +50,18 @@ class Line:
     def end(self) -> float:
         return float(self.edges[-1])
 
-    def painted(self, start: float, end: float, kind: int) -> "Line":
-        """With `kind` from `start` to `end`, as far as those lie within the line."""
+    def painted(self, start: float, end: float, kind: int) -> "Timeline":
+        """With `kind` from `start` to `end`, as far as those lie within the timeline."""
         start, end = max(start, self.start), min(end, self.end)
         if start >= end:
             return self
         before, after = np.searchsorted(self.edges, start, "left"), np.searchsorted(self.edges, end, "right")
         edges = np.concatenate([self.edges[:before], [start, end], self.edges[after:]])
-        return Line(
+        return Timeline(
             edges, np.concatenate([self.kinds[:before], [kind], self.kinds[after - 1 :]]).astype("u2")
         )
 
-    def repainted(self, spans: np.ndarray, old: int, new: int) -> "Line":
+    def repainted(self, spans: np.ndarray, old: int, new: int) -> "Timeline":
         """With `new` in place of `old`, within each row of a start and an end."""
         if not len(cuts := np.sort(spans[(self.start < spans) & (spans <= self.end)])):
             return self
@@ -66,7 +69,7 @@ class Line:
         edges, kinds = np.insert(self.edges, at, cuts), np.insert(self.kinds, at, self.kinds[at - 1])
         for first, last in np.searchsorted(edges, spans):
             kinds[first:last][kinds[first:last] == old] = new
-        return Line(edges, kinds)
+        return Timeline(edges, kinds)
 
     def seconds(self, count: int, since: float = -np.inf, until: float = np.inf) -> np.ndarray:
         """Of each of `count` kinds, within an interval."""
@@ -82,9 +85,8 @@ class Line:
         totals = np.zeros(count)
         first = max(0, int(np.searchsorted(self.edges, since, "right")) - 1)
         last = min(len(self.kinds), int(np.searchsorted(self.edges, until)))
-        # In blocks that stay in the processor's cache.
-        for at in range(first, last, 1 << 15):
-            to = min(last, at + (1 << 15))
+        for at in range(first, last, _BLOCK):
+            to = min(last, at + _BLOCK)
             edges = self.edges[at : to + 1]
             edges = edges.clip(since, until) if at == first or to == last else edges
             totals += np.bincount(self.kinds[at:to], edges[1:] - edges[:-1], count)
