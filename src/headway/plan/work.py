@@ -17,8 +17,9 @@ from headway.models.model import Segment
 from headway.params import Param
 from headway.plan.defaults import precision_of
 from headway.plan.updating import Update, cost_of_update
+from headway.sharding.padding import length_multiple
 from headway.sharding.placement import DEFAULTS
-from headway.sharding.table import Sizes, length_multiple
+from headway.sharding.table import Sizes
 
 
 class Period(NamedTuple):

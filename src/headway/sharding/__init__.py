@@ -14,9 +14,10 @@ from headway.sharding.collectives import (
     total,
 )
 from headway.sharding.mesh import abstract_mesh, make_mesh
+from headway.sharding.padding import length_multiple, rounds, row_multiple
 from headway.sharding.placement import Placement, placements, shard
-from headway.sharding.stretches import balanced, in_order, own_stretches, own_tokens, stretch_starts
-from headway.sharding.table import RULES, Axes, named, place, rounds, row_multiple, spec
+from headway.sharding.stretches import balanced, in_order, own_stretches, stretch_starts
+from headway.sharding.table import RULES, Axes, named, place, spec
 
 __all__ = [
     "MESH_AXES",
@@ -29,13 +30,13 @@ __all__ = [
     "gather",
     "in_order",
     "index",
+    "length_multiple",
     "make_mesh",
     "mesh_axes",
     "named",
     "on_shards",
     "own",
     "own_stretches",
-    "own_tokens",
     "place",
     "placements",
     "rounds",

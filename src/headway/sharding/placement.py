@@ -30,13 +30,14 @@ HEADS = ("heads", "kv_heads")
 class Placement:
     shape: tuple[int, ...]
     stored: Split
-    # As its layer is given it.
     seen: Split
+    """How it is split when its layer computes with it."""
     sizes: tuple[tuple[str, int], ...]
-    # No rule splits it, and it is no mere vector.
+    """The mesh's axes that have several devices."""
     unmatched: bool = False
-    # `shard_unmatched` has split its outputs over `tensor`.
+    """It is a matrix that no rule splits."""
     by_columns: bool = False
+    """`shard_unmatched` has split its outputs over `tensor`."""
 
     @property
     def spec(self) -> PartitionSpec:
@@ -141,7 +142,7 @@ def units(param: Param) -> tuple[int, ...]:
 
 
 def is_vector(param: Param) -> bool:
-    """Or as thin as a few: an adapter, or a weight's scales."""
+    """An adapter, and a weight's scales, are thin enough to count as vectors."""
     return len(param.shape) - (param.layers is not None) < 2 or param.belongs_to is not None
 
 
@@ -167,18 +168,23 @@ def _place(
     for axis in PADDED:
         for mesh_axis in table[axis] if axis in param.axes else ():
             placement = _also_split(placement, mesh_axis, range(len(stored)))
+    return _split_or_mark(name, param, placement, settings)
+
+
+def _split_or_mark(name: str, param: Param, placement: Placement, settings: ShardingSettings) -> Placement:
+    """A matrix that stays whole over the axis that should split it is marked so, or split by columns if asked."""
+    sizes, rank = dict(placement.sizes), len(param.shape)
     foreign = (axis for axis in reversed(list(sizes)) if axis not in MESH_AXES)
     splitter = next((axis for axis in ("tensor", "fsdp", *foreign) if axis in sizes), None)
     is_covered = any(axis in settings.rules for axis in param.axes if axis) or (
         splitter == "tensor" and "kv_heads" in param.axes
     )
-    if splitter not in placement.copied_over or is_covered:
+    if splitter is None or splitter not in placement.copied_over or is_covered:
         return placement
-    assert splitter is not None
     if settings.shard_unmatched and matches(settings.unmatched_filter or "", name):
         # PyTorch's weights are [outputs, inputs], and JAX's kernels [inputs, outputs].
-        columns = len(stored) - (2 if name.endswith("weight") else 1)
-        placement = _also_split(placement, splitter, [columns, *range(len(stored))], first=True)
+        columns = rank - (2 if name.endswith("weight") else 1)
+        placement = _also_split(placement, splitter, [columns, *range(rank)], first=True)
         placement = replace(
             placement, by_columns=splitter == "tensor" and splitter in placement.stored[columns]
         )
@@ -199,10 +205,8 @@ def _by_rule(
     name: str, param: Param, default: Split, sizes: Sizes, pattern: str, rule: Sequence[Any]
 ) -> Split:
     """A rule may leave out the axis over layers, and an empty one splits nothing."""
-    stacked, place = (
-        int(param.layers is not None),
-        f"sharding.rules: {pattern!r} matches {name} {list(param.shape)}",
-    )
+    stacked = int(param.layers is not None)
+    place = f"sharding.rules: {pattern!r} matches {name} {list(param.shape)}"
     entries = [tuple(axis for axis in _flat([entry]) if axis in sizes) for entry in rule]
     entries = entries or [()] * (len(param.shape) - stacked)
     if stacked and len(entries) == len(param.shape) - 1:

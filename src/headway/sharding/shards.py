@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -43,7 +44,7 @@ def fetch(tree: Any) -> Any:
         with jax.named_scope(shard.name):
             if shard.travels_as in (None, shard.array.dtype):
                 return move(shard.array)
-            return _narrowly(move, jax.typeof(shard.array), shard.travels_as, shard.array)
+            return _move_rounded(move, jax.typeof(shard.array), shard.travels_as, shard.array)
 
     return jax.tree.map(lambda leaf: of_shard(leaf) if _is_shard(leaf) else leaf, tree, is_leaf=_is_shard)
 
@@ -55,10 +56,7 @@ def own_layers(tree: Any, staged: bool) -> Any:
     def of_leaf(leaf: Any) -> Any:
         if not _is_shard(leaf):
             return _own_part(leaf, 0, first)
-        rest = (
-            entry[: min(map(entry.index, set(first) & set(entry)), default=None)] for entry in leaf.stored
-        )
-        wanted = (first, *list(rest)[1:])
+        wanted = (first, *(tuple(takewhile(lambda axis: axis not in first, it)) for it in leaf.stored[1:]))
         with jax.named_scope(leaf.name):
             return replace(leaf, array=_moved(leaf.array, leaf.stored, wanted), stored=wanted)
 
@@ -89,9 +87,10 @@ def _is_shard(node: Any) -> bool:
 
 
 def _moved(array: Array, stored: Split, wanted: Split) -> Array:
+    """This device's part as `wanted` splits the array: trade a split, gather what is too fine, and cut the rest."""
     now = list(stored)
     for dim, entry in enumerate(wanted):
-        # The way of a vocabulary or of layers that do not divide.
+        # A vocabulary or layers that do not divide are stored split along another dimension.
         source = next((other for other, held in enumerate(now) if entry and held[-1:] == entry), dim)
         if source != dim and not now[dim]:
             array = jax.lax.all_to_all(_padded(array, dim, entry), entry, dim, source, tiled=True)
@@ -121,14 +120,15 @@ def _own_part(array: Array, dim: int, axes: tuple[str, ...]) -> Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _narrowly(move: Callable[[Array], Array], like: Any, dtype: DTypeLike, array: Array) -> Array:
+def _move_rounded(move: Callable[[Array], Array], like: Any, dtype: DTypeLike, array: Array) -> Array:
+    """The weight travels in `dtype`, and its gradient back in the type of `like`."""
     return move(array.astype(dtype))
 
 
-def _widely(
+def _move_gradient(
     move: Callable[[Array], Array], like: Any, dtype: DTypeLike, _: None, back: Array
 ) -> tuple[Array]:
     return jax.linear_transpose(move, like)(back.astype(like.dtype))
 
 
-_narrowly.defvjp(lambda move, like, dtype, array: (move(array.astype(dtype)), None), _widely)
+_move_rounded.defvjp(lambda move, like, dtype, array: (move(array.astype(dtype)), None), _move_gradient)

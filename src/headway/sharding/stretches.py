@@ -23,11 +23,6 @@ def own_stretches(x: Array, dim: int) -> Array:
     return own(balanced(x, dim), "length", dim)
 
 
-def own_tokens(x: Array) -> Array:
-    """The part of whole rows that this device holds between layers."""
-    return own(own_stretches(x, 1), "stream", 1)
-
-
 def balanced(x: Array, dim: int) -> Array:
     """Whole rows, in the order of the devices that hold their stretches."""
     return _reordered(x, dim, _by_device())

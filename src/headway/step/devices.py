@@ -17,7 +17,6 @@ from headway.models import Model
 from headway.sharding.collectives import mesh_sizes
 from headway.sharding.placement import DEFAULTS
 from headway.sharding.shards import Shard, fetch
-from headway.sharding.table import length_multiple
 from headway.step.objective import NEXT_TOKEN, Batch, Objective, Terms, term_sums
 from headway.step.state import TEACHER, Arrays
 
@@ -116,7 +115,7 @@ class Devices:
 
 def _padded(array: jax.Array, microbatches: int) -> jax.Array:
     """With empty rows and padding tokens, until every axis divides it."""
-    multiples = sharding.row_multiple(mesh_sizes(), microbatches), length_multiple(mesh_sizes())
+    multiples = sharding.row_multiple(mesh_sizes(), microbatches), sharding.length_multiple(mesh_sizes())
     missing = [(0, -size % multiple) for size, multiple in zip(array.shape, multiples, strict=True)]
     if missing == [(0, 0), (0, 0)]:
         return array
