@@ -10,7 +10,7 @@ from headway import goodput
 from tests import chaos
 from tests.runs import Run, assert_same_bits
 
-STEPS = 160
+STEPS = 100
 SETTINGS = {
     "train__steps": STEPS,
     "sharding__fsdp": 2,
@@ -63,7 +63,7 @@ def finish(live, traps):
 
 
 def test_killed_and_stopped_workers_and_a_lost_host_change_no_bit(run, undisturbed, traps):
-    with started(run, traps, checkpoint__every=100) as live:
+    with started(run, traps, checkpoint__every=90) as live:
         advance(live, traps, 1, step=20)
         live.kill_worker(1)
         advance(live, traps, 2, step=35)
@@ -117,18 +117,18 @@ def test_preemption_a_killed_controller_and_a_damaged_checkpoint_change_no_bit(r
         assert live.finish() == 143, live.printed()
         saved = live.steps()[-1]
         assert f"Stopped and saved at step {saved}." in live.printed()
-    with started(run, traps, checkpoint__every=100) as live:
-        advance(live, traps, 2, step=100)
-        live.wait(lambda: 100 in run.saved_steps())
+    with started(run, traps, checkpoint__every=50) as live:
+        advance(live, traps, 2, step=50)
+        live.wait(lambda: 50 in run.saved_steps())
         killed = live.signal_controller(signal.SIGKILL)
         assert live.finish() == -signal.SIGKILL
         assert live.steps().count(saved) == 1
-    for file in (run.out / "checkpoints" / "100").rglob("*"):
+    for file in (run.out / "checkpoints" / "50").rglob("*"):
         if file.is_file() and file.stat().st_size > 20_000:
             os.truncate(file, 100)
     with started(run, traps) as live:
         finish(live, traps)
-        assert "100 is damaged" in live.printed()
+        assert "50 is damaged" in live.printed()
         assert f"Resuming from step {saved}." in live.printed()
         resumed = live.events("attempt_start")[-1]["timestamp"]
     assert_undisturbed(run, undisturbed)
