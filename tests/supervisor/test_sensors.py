@@ -13,7 +13,8 @@ from headway import assignment
 from headway.supervisor import sensors
 from headway.supervisor.files import Files
 from headway.supervisor.gpus import Gpus
-from headway.supervisor.progress import Progress, Tail
+from headway.supervisor.progress import Progress
+from headway.supervisor.tail import Tail
 
 
 def lines(*events):

@@ -15,17 +15,17 @@ from pathlib import Path
 
 from headway import snapshots
 from headway.errors import tell
-from headway.supervisor import link, sensors
+from headway.supervisor import link
 from headway.supervisor.clock import Clock
 from headway.supervisor.crew import Crew
-from headway.supervisor.facts import SIGNALLED
 from headway.supervisor.files import Files
-from headway.supervisor.gpus import Gpus
+from headway.supervisor.health import Health
 from headway.supervisor.link import Link, Message
 from headway.supervisor.program import Program
 
+# How long an agent keeps its snapshots, waiting for a controller.
 ORPHAN_SECONDS = 300.0
-# Each look at the workers costs them time. An exit needs none, as the standby process tells of it.
+# Reading the workers' files takes CPU time from them. An exit is seen at once, as the standby process tells of it.
 POLL_SECONDS, CLOSE_POLL_SECONDS = 0.5, 0.1
 # The workers of a host that is cut off must be dead before the controller replaces them.
 LEASE_SHARE = 0.75
@@ -35,23 +35,21 @@ class Agent:
     def __init__(self, run: Path, host: str, machine: str, scratch: Path) -> None:
         self._files, self._host, self._machine, self._scratch = Files(run), host, machine, scratch
         self._clock, self._urgent = Clock(), asyncio.Event()
-        self._health: Message = {"gpu_fault": None, "failed_check": None, "notice": None}
-        self._warnings: dict[str, str] = {}
+        self._health = Health(run, host)
         self._cluster: Message = {}
-        self._sensed = [threading.Event(), threading.Event()]
         self._memory, self._secret, self._snapshots = ExitStack(), "", ""
         self._ports: list[socket.socket] = []
         self._heard = 0.0
 
     def note_signal(self) -> None:
-        self._health["notice"] = SIGNALLED
+        self._health.is_signalled = True
         self._urgent.set()
 
     async def serve(self) -> int:
         """Follow one controller after another. The snapshots stay, so that the next can use them."""
         reason, since = "it has not started", time.monotonic()
         while time.monotonic() - since < ORPHAN_SECONDS:
-            if self._health["notice"] == SIGNALLED:
+            if self._health.is_signalled:
                 return 0
             if contact := self._files.read(self._files.contact):
                 try:
@@ -77,7 +75,7 @@ class Agent:
                 self._host, program, Path(tempfile.mkdtemp(dir=self._scratch)), self._clock, self._urgent.set
             )
             tasks.append(asyncio.create_task(crew.keep_standby()))
-            while not all(event.is_set() for event in self._sensed):
+            while not self._health.is_known:
                 await asyncio.sleep(0.02)
             own = {"name": self._host, "machine": self._machine, "pid": os.getpid(), "address": address}
             controller.send({"host": own | {"snapshots": self._snapshots}, "time": time.time()})
@@ -93,10 +91,8 @@ class Agent:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _prepare(self, cluster: Message, program: Program, address: str, secret: str) -> None:
-        is_first, self._cluster = not self._cluster, cluster
-        if is_first:
-            for sensor in (self._sense_health, self._run_checks):
-                threading.Thread(target=sensor, daemon=True).start()
+        self._cluster = cluster
+        self._health.follow(cluster)
         if program.is_trainer and secret != self._secret:
             self._memory.close()
             self._snapshots = self._memory.enter_context(snapshots.serve(address, secret))
@@ -104,7 +100,10 @@ class Agent:
         self._reserve_ports(address)
 
     def _reserve_ports(self, address: str) -> None:
-        """For the next attempt. They stay bound while it runs: a server may share one, but nobody is given it."""
+        """Two for the next attempt to meet at, JAX's and PyTorch's.
+
+        They stay bound while it runs. Its servers can still listen on them, but the system gives them to nobody else.
+        """
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         fresh = [socket.socket(family) for _ in range(2)]
         for reserved in fresh:
@@ -141,14 +140,13 @@ class Agent:
             statuses = [watch.status for watch in crew.watches]
             for watch in crew.watches:
                 watch.read(now)
-            has_news = statuses != [watch.status for watch in crew.watches] or (
-                crew.is_ending and not was_clear
-            )
-            if has_news or self._urgent.is_set() or now - sent >= self._cluster["heartbeat"]:
+            has_exit = statuses != [watch.status for watch in crew.watches]
+            may_be_clear = crew.is_ending and not was_clear
+            if has_exit or may_be_clear or self._urgent.is_set() or now - sent >= self._cluster["heartbeat"]:
                 self._urgent.clear()
                 sent, was_clear = now, crew.is_clear()
                 self._send_report(controller, crew, was_clear, now)
-            # A line of output is dated when it is read.
+            # Steps in a program's output are dated when they are read, so that is read more often.
             poll = CLOSE_POLL_SECONDS if crew.program.pattern or crew.is_ending else POLL_SECONDS
             with suppress(TimeoutError):
                 # Not `wait_for`, which in Python 3.11 swallows a cancellation if the event is set.
@@ -169,34 +167,10 @@ class Agent:
             "is_clear": is_clear,
             "is_warm": crew.is_warm,
             "ports": [reserved.getsockname()[1] for reserved in self._ports[:2]],
-            **self._health,
+            **self._health.report(),
         }
         workers = [asdict(watch.sense(now)) for watch in crew.watches]
-        controller.send({"report": report, "workers": workers, "warnings": self._warnings})
-
-    def _sense_health(self) -> None:
-        """On a thread, like the checks: a driver, a disk or an endpoint may be slow to answer."""
-        gpus = Gpus()
-        while True:
-            cluster = self._cluster
-            self._health["gpu_fault"] = gpus.fault()
-            found = sensors.notice(cluster["notice_file"], cluster["notice_url"], self._host)
-            if self._health["notice"] != SIGNALLED:
-                self._health["notice"] = found
-            unseen = {"gpus": gpus.blind_spot} if gpus.blind_spot else {}
-            self._warnings = sensors.scarcities(self._files.run) | unseen
-            self._sensed[0].set()
-            time.sleep(cluster["heartbeat"])
-
-    def _run_checks(self) -> None:
-        while True:
-            command, every = self._cluster["check"], self._cluster["check_every"]
-            with suppress(OSError):
-                self._health["failed_check"] = command and sensors.failed_check(
-                    command, self._host, max(every, 30)
-                )
-            self._sensed[1].set()
-            time.sleep(every)
+        controller.send({"report": report, "workers": workers, "warnings": self._health.warnings})
 
 
 async def _live(run: Path, host: str, machine: str, dies_with_stdin: bool) -> int:

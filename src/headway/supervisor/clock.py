@@ -1,4 +1,4 @@
-"""Time as a watcher may hold it against others."""
+"""The clock by which others are judged to be late or silent."""
 
 import time
 

@@ -16,13 +16,14 @@ from headway.supervisor.facts import SIGNALLED, Attempt, Ban, Fault, State
 from headway.supervisor.files import Files
 from headway.supervisor.fleet import Fleet
 from headway.supervisor.journal import Journal
-from headway.supervisor.placement import Placement
+from headway.supervisor.placing import Placer
 from headway.supervisor.program import Program
 
 TICK_SECONDS = 0.5
 UNSEEN_SECONDS = 30.0
 LEAVING_SECONDS = 5.0
-STAGES = {0: "finished", 1: "failed", 2: "failed"}
+# What `headway status` calls a run that ended with this exit status. Any other has "stopped".
+ENDINGS = {0: "finished", 1: "failed", 2: "failed"}
 
 
 class Controller:
@@ -31,14 +32,16 @@ class Controller:
     ) -> None:
         self._cluster, self._program, self._engine = request.config.cluster, program, engine
         self._files, self._journal, self._state = Files(request.folder), journal, state
-        self._placement = Placement(engine, request.host_names, journal)
+        self._placer = Placer(engine, request.host_names, journal)
         self._clock, self._woken = Clock(), asyncio.Event()
         self._session, self._waiting = secrets.token_hex(8), ExitStack()
         self._is_waiting = False
         # Agents that outlived the last controller hold snapshots under its secret.
         self._earlier = self._files.read(self._files.contact)
         self._secret = self._earlier["secret"] if self._earlier else secrets.token_hex(32)
-        self._number = self._files.last_attempt() + bool(self._earlier) or 1
+        # The attempt that runs, or that comes next. A controller that died may have left its own running.
+        last = self._files.last_attempt()
+        self._number = max(1, last + 1 if self._earlier else last)
         welcome = {"program": asdict(program), "cluster": self._cluster.model_dump(mode="json")}
         self._fleet = Fleet(state, self._secret, welcome, journal, self._clock, self._woken.set)
 
@@ -53,7 +56,7 @@ class Controller:
                 self._fence_and_kill(stacks=False)
             error = ending.message if ending.status in (1, 2) else None
             self._journal.show(
-                self._state, STAGES.get(ending.status, "stopped"), self._number - 1, self._clock(), error
+                self._state, ENDINGS.get(ending.status, "stopped"), self._number - 1, self._clock(), error
             )
             return ending
         finally:
@@ -61,7 +64,7 @@ class Controller:
             self._files.contact.unlink(missing_ok=True)
             server.close()
             await self._dismiss()
-            self._placement.close()
+            self._placer.close()
             shutil.rmtree(self._files.compiled, ignore_errors=True)
 
     async def _dismiss(self) -> None:
@@ -85,13 +88,15 @@ class Controller:
             if decision and not (isinstance(decision, policy.Start) and now < not_before):
                 self._carry_out(decision, now)
                 continue
-            if self._placement.refusal:
-                raise self._placement.refusal
-            self._placement.refill(state, now)
+            if self._placer.refusal:
+                raise self._placer.refusal
+            self._placer.refill(state, now)
+            self._fleet.send(filter(self._may_leave, state.hosts), {"do": "leave"})
             self._comment(now)
-            self._journal.show(state, self._stage(), self._number - (state.attempt is None), now)
+            self._journal.show(state, self._stage(), self._number if state.attempt else self._number - 1, now)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), TICK_SECONDS)
+                async with asyncio.timeout(TICK_SECONDS):
+                    await self._woken.wait()
                 # Reports that come together are decided on together, which bounds the work however many come.
                 await asyncio.sleep(0.01 + len(state.hosts) / 20_000)
             self._woken.clear()
@@ -119,7 +124,7 @@ class Controller:
                 state.bans[host] = Ban(state.hosts[host].machine, reason, now)
                 self._journal.record("quarantine", host=host, reason=reason)
                 self._journal.tell(f"{host} is quarantined: {reason}.")
-                self._placement.quarantine(host, state.hosts[host].machine, reason)
+                self._placer.quarantine(host, state.hosts[host].machine, reason)
 
     def _start(self, hosts: list[str], now: float) -> None:
         state, wanted, members = self._state, self._cluster.hosts, set(hosts)
@@ -179,10 +184,10 @@ class Controller:
         state.faults.append(why)
         if not why.is_bad_input and not policy.is_over_budget(state, self._cluster, now):
             stacks = f" The stacks are in {self._files.run / 'stacks'}." if why.cause == "hang" else ""
-            first, *_, last = (lines := why.message.splitlines() or [""]) + lines[-1:]
-            self._journal.tell(
-                f"Attempt {number} ended: {first}{f' {last}' if len(lines) > 1 else ''}{stacks}"
-            )
+            # Of a traceback, the last line says the most.
+            lines = why.message.splitlines()
+            summary = " ".join(lines[:1] + lines[1:][-1:])
+            self._journal.tell(f"Attempt {number} ended: {summary}{stacks}")
 
     def _fence_and_kill(self, stacks: bool) -> None:
         assert self._state.attempt
@@ -196,9 +201,6 @@ class Controller:
     def _comment(self, now: float) -> None:
         """Say what the user would otherwise have to guess."""
         state, journal = self._state, self._journal
-        self._fleet.send(
-            [host.name for host in state.hosts.values() if self._may_leave(host.name)], {"do": "leave"}
-        )
         if not state.attempt:
             if now - state.idle_since > 2 * policy.LATER_WAIT and not self._is_waiting:
                 self._is_waiting = True
@@ -207,7 +209,7 @@ class Controller:
                 )
                 journal.tell(f"Waiting for hosts: {policy.shortage(state, self._cluster, now)}")
         elif slow := symptoms.straggler(state):
-            journal.warn(slow[0], "straggler", slow[1])
+            journal.warn(slow.host, "straggler", slow.reason)
         elif now - state.attempt.began > UNSEEN_SECONDS and self._program.pattern and state.step is None:
             journal.tell_once(
                 "unseen", "No line of output has matched --progress yet, so a hang would go unnoticed."

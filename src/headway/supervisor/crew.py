@@ -18,6 +18,7 @@ from headway import assignment
 from headway.supervisor.clock import Clock
 from headway.supervisor.link import Link, Message
 from headway.supervisor.program import TRAINER, Program
+from headway.supervisor.ranks import rank_variables
 from headway.supervisor.standby import kill_descendants
 from headway.supervisor.watch import Watch
 
@@ -31,7 +32,8 @@ class Crew:
         self.program, self.attempt, self.is_warm = program, 0, False
         self.watches: list[Watch] = []
         self._host, self._scratch, self._clock, self._wake = host, scratch, clock, wake
-        self._unborn: dict[str, Message] = {}
+        # By a worker's name. An order waits until the standby process is warm.
+        self._unsent: dict[str, Message] = {}
         self._alive: dict[str, Watch] = {}
         self._link: Link | None = None
         self._standby: psutil.Process | None = None
@@ -42,7 +44,7 @@ class Crew:
         while True:
             ours, theirs = socket.socketpair()
             command = [sys.executable, "-P", "-m", "headway.supervisor.standby"]
-            command += [TRAINER] * self.program.is_trainer
+            command += [TRAINER] if self.program.is_trainer else []
             with theirs:
                 process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
             self._standby = psutil.Process(process.pid)
@@ -63,7 +65,7 @@ class Crew:
                             os.killpg(watch.pid, signal.SIGKILL)
                     watch.ended(status or 1, self._clock())
                 self._alive.clear()
-                self._unborn.clear()
+                self._unsent.clear()
                 self._wake()
             await asyncio.sleep(0.5)
 
@@ -81,9 +83,9 @@ class Crew:
 
     def _place_orders(self) -> None:
         if self.is_warm and self._link:
-            for order in self._unborn.values():
+            for order in self._unsent.values():
                 self._link.send(order)
-            self._unborn.clear()
+            self._unsent.clear()
 
     def start(self, order: Message, secret: str) -> None:
         for watch in self.watches:
@@ -102,7 +104,7 @@ class Crew:
                 environment[assignment.VARIABLE] = self._write_assignment(order, watch, secret)
             self.watches.append(watch)
             self._alive[name] = watch
-            self._unborn[name] = {
+            self._unsent[name] = {
                 "name": name,
                 "command": self.program.command,
                 "directory": order["directory"],
@@ -120,7 +122,7 @@ class Crew:
 
     def notify(self, number: int) -> None:
         for name, watch in list(self._alive.items()):
-            if name in self._unborn:
+            if name in self._unsent:
                 self._call_off(name, number)
             elif watch.pid is None:
                 self.is_ending = True
@@ -128,13 +130,13 @@ class Crew:
                 watch.notify(number)
 
     def _call_off(self, name: str, number: int) -> None:
-        del self._unborn[name]
+        del self._unsent[name]
         self._alive.pop(name).ended(-number, self._clock())
         self._wake()
 
     def kill(self) -> None:
         self.is_ending = True
-        for name in list(self._unborn):
+        for name in list(self._unsent):
             self._call_off(name, signal.SIGKILL)
         for watch in self._alive.values():
             with suppress(OSError):
@@ -163,7 +165,7 @@ class Crew:
         self._owes_stacks = False
 
     def is_clear(self) -> bool:
-        """The next attempt may then start, which drops whatever this one's watches have not sent."""
+        """Whether every process is gone and all is ready to send: the next start drops what has not been sent."""
         if self._alive or self._owes_stacks:
             return False
         if (remain := self._has_processes()) and self.is_ending:
@@ -174,27 +176,3 @@ class Crew:
         with suppress(psutil.Error):
             return bool(self.is_warm and self._standby and self._standby.children())
         return False
-
-
-def rank_variables(order: Message, index: int, local: int, program: Program) -> dict[str, str]:
-    """Those that `jax.distributed` and torchrun's programs read."""
-    hosts, each = len(order["hosts"]), program.processes
-    address, (jax_port, torch_port) = order["address"], order["ports"]
-    rank, size = index * each + local, hosts * each
-    values: dict[str, object] = {"RANK": rank, "WORLD_SIZE": size}
-    values |= {"LOCAL_RANK": local, "LOCAL_WORLD_SIZE": each}
-    if size > 1 or not program.is_trainer:
-        values |= {
-            "JAX_COORDINATOR_ADDRESS": f"[{address}]:{jax_port}"
-            if ":" in address
-            else f"{address}:{jax_port}",
-            "JAX_NUM_PROCESSES": size,
-            "JAX_PROCESS_ID": rank,
-        }
-    if not program.is_trainer:
-        values |= {"MASTER_ADDR": address, "MASTER_PORT": torch_port, "GROUP_RANK": index, "NODE_RANK": index}
-        defaults = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-        if address.startswith("127.") and sys.platform == "linux":
-            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "JAX_COORDINATOR_BIND_ADDRESS": f"{address}:{jax_port}"}
-        values |= {name: value for name, value in defaults.items() if name not in os.environ}
-    return {name: str(value) for name, value in values.items()}

@@ -37,7 +37,7 @@ class Files:
         return 0
 
     def admit_only(self, attempt: int) -> None:
-        """In place and at one width, so that it works on a full disk."""
+        """Fence off every other attempt. Written in place and at one width, so that it works on a full disk."""
         file = os.open(self.fence, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
             os.write(file, b"%12d\n" % attempt)

@@ -1,4 +1,4 @@
-"""The controller's ears and voice: the agents' connections, whose reports become facts."""
+"""The controller's connections to the agents. Orders go out, and the reports that come in update its state."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ from headway.supervisor.facts import SIGNALLED, Host, State, Worker
 from headway.supervisor.journal import Journal
 from headway.supervisor.link import Link, Message
 
+# Each report is answered, which tells the agent that the controller lives.
 ANSWER = link.encode({})
 
 
@@ -30,7 +31,9 @@ class Fleet:
         self._open: set[Link] = set()
 
     async def listen(self, address: str) -> asyncio.Server:
-        return await asyncio.start_server(self._attend, address, 0, limit=link.LONGEST_LINE, backlog=4096)
+        return await asyncio.start_server(
+            self._serve_agent, address, 0, limit=link.LONGEST_LINE, backlog=4096
+        )
 
     def send(self, hosts: Iterable[str], order: Message) -> None:
         line = link.encode(order)
@@ -49,7 +52,7 @@ class Fleet:
         for agent in self._open:
             agent.close()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_agent(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         agent, name = Link(reader, writer), None
         self._open.add(agent)
         with suppress(*link.BROKEN, asyncio.CancelledError):

@@ -23,7 +23,8 @@ class Journal:
         self.events, self.record = events, events.record
         self._files, self._tell, self._engine = files, tell, engine
         self._disk, self._terminal = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._said: set[tuple[str, str]] = set()
+        self._told: set[str] = set()
+        self._warned: set[tuple[str, str]] = set()
         self._shown: tuple[Any, ...] = ()
         self._shown_at = 0.0
         self._writing: Future[None] | None = None
@@ -32,16 +33,18 @@ class Journal:
         self._terminal.submit(self._tell, text)
 
     def tell_once(self, topic: str, text: str) -> None:
-        if ("", topic) not in self._said:
-            self._said.add(("", topic))
+        if topic not in self._told:
+            self._told.add(topic)
             self.tell(text)
 
     def warn(self, host: str, topic: str, text: str) -> None:
-        if (host, topic) not in self._said:
-            self._said.add((host, topic))
+        if (host, topic) not in self._warned:
+            self._warned.add((host, topic))
             self.record("warning", host=host, text=text)
-            if len(self._said) <= MOST_WARNINGS:
+            if len(self._warned) <= MOST_WARNINGS:
                 self.tell(f"Warning: on {host}, {text}.")
+            else:
+                self.tell_once("warnings", f"Further warnings are only in {self._files.run / 'events'}.")
 
     def append(self, folder: str, name: str, text: str) -> None:
         if folder in ("stdout", "stderr"):

@@ -27,6 +27,7 @@ from headway.supervisor.journal import Journal
 from headway.supervisor.program import Program
 
 TIME_LIMIT = Stop("time_limit", signal.SIGTERM, "the time limit is near.")
+# How far ahead of `Engine.ends_at` a scheduler's own SIGTERM may seem to come.
 LIMIT_PRECISION = 5.0
 
 
@@ -58,18 +59,16 @@ def submit(request: Request) -> str | None:
 
 def keep_alive(request: Request, program: Program, tell: Tell, started: float | None = None) -> None:
     """Return when the program has finished, or raise why it has not."""
-    state, folder, engine = State(), RunFolder(request.folder), None
+    state, folder, files, engine = State(), RunFolder(request.folder), Files(request.folder), None
     _allow_a_socket_for_each(len(request.host_names))
     with _signals_as_requests(state) as terminations:
         try:
             with claim(folder, keep=not program.is_trainer), reporting(folder.path, request.config, tell):
-                Files(folder.path).folder.mkdir(exist_ok=True)
+                files.folder.mkdir(exist_ok=True)
                 events = Recorder(folder.events, role="supervisor")
                 with (
                     events.job(started),
-                    closing(
-                        Journal(Files(folder.path), events, tell, request.config.cluster.engine)
-                    ) as journal,
+                    closing(Journal(files, events, tell, request.config.cluster.engine)) as journal,
                     closing(engines.module_of(request.config).open_engine(request)) as engine,
                 ):
                     controller = Controller(request, program, engine, journal, state)
@@ -102,11 +101,8 @@ def _control(
             wait([running], timeout=min(cluster.heartbeat, 1.0))
     ending = running.result()
     if state.stop and ending.status > 128:
-        cause = (
-            f" It never started, because {state.stop.reason}"
-            if state.stop.reason and not state.last_hosts
-            else ""
-        )
+        never_started = state.stop.reason and not state.last_hosts
+        cause = f" It never started, because {state.stop.reason}" if never_started else ""
         raise Interrupted(ending.message + cause, ending.status - 128)
     if ending.status:
         raise (InputError if ending.status == 2 else HeadwayError)(ending.message)

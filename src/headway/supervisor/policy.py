@@ -18,6 +18,7 @@ SHORT_ATTEMPT = 60.0
 LONGEST_BACK_OFF = 60.0
 # How long the full number of hosts is waited for, when fewer would do.
 FIRST_WAIT, LATER_WAIT = 30.0, 5.0
+# How long a restart waits for the last attempt's processes to be gone.
 CLEARING_SECONDS = 30.0
 
 
@@ -43,6 +44,8 @@ class End:
 
 @dataclass(frozen=True)
 class Drop:
+    """Take a silent host for lost."""
+
     host: str
 
 
@@ -109,8 +112,8 @@ def _while_running(
     has_worked = any(one.step is not None for one in workers) or now - attempt.began > SHORT_ATTEMPT
     if len(members) < cluster.hosts and has_worked:
         return Drain(Fault("resize", None, "more hosts are ready.", now))
-    if (slow := symptoms.straggler(state)) and slow[2]:
-        return Quarantine(slow[0], slow[1])
+    if (slow := symptoms.straggler(state)) and slow.is_hosts_own:
+        return Quarantine(slow.host, slow.reason)
     return None
 
 

@@ -4,46 +4,23 @@ import json
 import re
 from collections import defaultdict, deque
 from contextlib import suppress
-from pathlib import Path
 from statistics import median
 
 REMEMBERED = 20
-MOST_AT_ONCE = 2**19
-
-
-class Tail:
-    """What a file has gained."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._read = path, 0
-
-    def take(self, whole_lines: bool = True) -> str:
-        try:
-            size = self.path.stat().st_size
-            if size == self._read:
-                return ""
-            with self.path.open("rb") as file:
-                self._read = file.seek(self._read if size > self._read else 0)
-                gained = file.read(MOST_AT_ONCE)
-        except OSError:
-            return ""
-        if whole_lines:
-            # A progress bar ends its lines with a bare carriage return.
-            end = max(gained.rfind(b"\n"), gained.rfind(b"\r")) + 1
-            gained = gained[:end] if end or len(gained) < MOST_AT_ONCE else gained
-        self._read += len(gained)
-        return gained.decode(errors="replace")
 
 
 class Progress:
     def __init__(self, pattern: str | None) -> None:
         self.step: int | None = None
-        self.marks = self.steps_done = 0
+        self.marks = 0
+        """How many signs of progress it has shown."""
+        self.steps_done = 0
         self._pattern = re.compile(pattern) if pattern else None
         self._open: list[str] = []
         self._marked = 0.0
         self._spent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
         self._this_step: dict[str, float] = defaultdict(float)
+        # Each step's seconds with its loading, and those of the loading alone.
         self._steps: deque[tuple[float, float]] = deque(maxlen=REMEMBERED)
 
     @property
@@ -76,7 +53,8 @@ class Progress:
                 if kind in ("phase_start", "job_end"):
                     self._open.append(phase or "exit")
                 elif phase in self._open:
-                    del self._open[len(self._open) - 1 - self._open[::-1].index(phase) :]
+                    while self._open.pop() != phase:  # The phases inside it end with it.
+                        pass
                 if (kind, phase) == ("phase_end", "step"):
                     self._finish(int(event["step"]))
 

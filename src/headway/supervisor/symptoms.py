@@ -2,6 +2,7 @@
 
 import signal
 from statistics import median_low
+from typing import NamedTuple
 
 from headway.supervisor.facts import Fault, State, Worker
 
@@ -51,7 +52,7 @@ def _ending(host: str, worker: Worker) -> str:
     return f"process {worker.rank} {how} on {host}" + (f":\n{worker.error.rstrip()}" if worker.error else ".")
 
 
-def hang(state: State, now: float, is_trainer: bool, least: float | None) -> Fault | None:
+def hang(state: State, now: float, is_trainer: bool, hang_timeout: float | None) -> Fault | None:
     """One stopped worker, or all of them overdue: a rank may rightly wait for another that saves or loads."""
     running = [(host, worker) for host, worker in state.workers() if worker.status is None]
     for host, worker in running:
@@ -67,37 +68,39 @@ def hang(state: State, now: float, is_trainer: bool, least: float | None) -> Fau
         fault.cause == "hang" and fault.host is None and fault.step == state.step
         for fault in state.faults[-3:]
     )
-    limits = []
-    for worker in seen:
-        limits.append(patience * allowance(worker, state.step_seconds, is_trainer, least))
-        if worker.quiet <= limits[-1]:
-            return None
-    if not seen:
+    limits = [patience * allowance(worker, state.step_seconds, is_trainer, hang_timeout) for worker in seen]
+    if not seen or any(worker.quiet <= limit for worker, limit in zip(seen, limits, strict=True)):
         return None
     quiet, limit = min(worker.quiet for worker in seen), max(limits)
-    # `least` bounds a program's unannounced work. A rank that shows no progress cannot be told from one that spins.
-    is_bounded = is_trainer or least is not None
-    judged = seen if least and not is_trainer else [worker for _, worker in running]
+    # With a timeout, the user has said how long a program may work without a word. Its ranks that never
+    # show progress then have no say, as they cannot be told from ones that spin.
+    is_bounded = is_trainer or hang_timeout is not None
+    judged = seen if hang_timeout and not is_trainer else [worker for _, worker in running]
     if quiet <= BUSY_ALLOWANCES * limit and any(_is_working(one, limit, is_bounded) for one in judged):
         return None
     places = ", ".join(sorted({UNNAMED.get(worker.phase) or str(worker.phase) for worker in seen}))
     return Fault("hang", None, f"no worker has made progress for {quiet:.0f} s ({places}).", now, quiet=quiet)
 
 
-def allowance(worker: Worker, step_seconds: float | None, is_trainer: bool, least: float | None) -> float:
+def allowance(
+    worker: Worker, step_seconds: float | None, is_trainer: bool, hang_timeout: float | None
+) -> float:
     """How long a worker may show no progress where it now is."""
-    learned = TIMES_THE_LONGEST * (worker.longest or 0.0)
+    learned, asked = TIMES_THE_LONGEST * (worker.longest or 0.0), hang_timeout or 0.0
     if worker.phase == "snapshot" and worker.longest is not None:
-        return max(least or STEP_SECONDS, learned)
+        return max(asked or STEP_SECONDS, learned)
     if worker.phase is None or (worker.step is None and worker.phase == ""):
-        return max(PHASE_SECONDS["init"], least or 0.0)
+        return max(PHASE_SECONDS["init"], asked)
     if worker.phase not in ("step", ""):
-        return max(PHASE_SECONDS.get(worker.phase, OTHER_PHASE_SECONDS), least or 0.0, learned)
-    if worker.longest is None:
-        if step_seconds is None:
-            return least if least and worker.step is not None else max(OTHER_PHASE_SECONDS, least or 0.0)
-        return max(FIRST_STEP_SECONDS, least or 0.0, 2 * TIMES_THE_LONGEST * step_seconds)
-    return max(least or (STEP_SECONDS if _is_in_step(worker, is_trainer) else UNLABELLED_SECONDS), learned)
+        return max(PHASE_SECONDS.get(worker.phase, OTHER_PHASE_SECONDS), asked, learned)
+    if worker.longest is not None:
+        return max(
+            asked or (STEP_SECONDS if _is_in_step(worker, is_trainer) else UNLABELLED_SECONDS), learned
+        )
+    # This attempt has not timed a step yet.
+    if step_seconds is not None:
+        return max(FIRST_STEP_SECONDS, asked, 2 * TIMES_THE_LONGEST * step_seconds)
+    return asked if asked and worker.step is not None else max(OTHER_PHASE_SECONDS, asked)
 
 
 def _is_in_step(worker: Worker, is_bounded: bool) -> bool:
@@ -113,17 +116,26 @@ def _is_working(worker: Worker, limit: float, is_bounded: bool) -> bool:
     )
 
 
-def straggler(state: State) -> tuple[str, str, bool] | None:
-    """A slow host, what is slow about it, and whether another host would do better."""
+class Straggler(NamedTuple):
+    host: str
+    reason: str
+    is_hosts_own: bool
+    """Whether another host would do better."""
+
+
+def straggler(state: State) -> Straggler | None:
     paced = [(host, worker.pace, worker.loading) for host, worker in state.workers() if worker.pace]
     if len({host for host, _, _ in paced}) < 2:
         return None
     usual = median_low(pace for _, pace, _ in paced)
     host, pace, _ = max(paced, key=lambda row: row[1])
     if pace > SLOW * usual and pace - usual > 0.1:
-        return host, f"its steps take {pace:.2f} s, and the others' {usual:.2f} s", True
+        return Straggler(
+            host, f"its steps take {pace:.2f} s, and the others' {usual:.2f} s", is_hosts_own=True
+        )
     # Collectives make every rank's step equally long, so a slow reader shows only in its own loading.
     host, _, loading = max(paced, key=lambda row: row[2])
     if loading - median_low(row[2] for row in paced) > max(0.1, usual / 4):
-        return host, f"the others wait while it loads data, for {loading:.2f} s of each {usual:.2f} s", False
+        reason = f"the others wait while it loads data, for {loading:.2f} s of each {usual:.2f} s"
+        return Straggler(host, reason, is_hosts_own=False)
     return None

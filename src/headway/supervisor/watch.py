@@ -1,4 +1,4 @@
-"""An agent's watch on one worker: its exit, its progress, its output and its use of the CPU."""
+"""An agent's watch on one worker: its exit, its progress, its output and its activity."""
 
 import json
 import os
@@ -7,31 +7,37 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from headway.supervisor.activity import QUIET_SECONDS, Activity
 from headway.supervisor.facts import Worker
 from headway.supervisor.program import Program
-from headway.supervisor.progress import REMEMBERED, Progress, Tail
+from headway.supervisor.progress import REMEMBERED, Progress
+from headway.supervisor.tail import Tail
 
 LAST_WORDS = 4000
-QUIET_SECONDS = 2.0
-IDLE_SHARE = 0.05
-STARVED_SHARE = 0.5
+# Listing a worker's processes is slow, so it is done only this often while the worker makes progress.
+LISTING_SECONDS = 10.0
 SHELLS = ("sh", "bash", "dash", "zsh")
 
 # A folder of the run, a file in it, and text to append.
 Entry = tuple[str, str, str]
 
 
+class _Reading(NamedTuple):
+    """The CPU seconds that a worker had used when it was first seen to have done so many steps, or marks."""
+
+    done: int
+    cpu: float
+
+
 class Watch:
     def __init__(self, rank: int, folder: Path, program: Program, now: float) -> None:
         self.rank, self.folder = rank, folder
-        self.events, self.report_file, self.stack_file = (
-            folder / "events",
-            folder / "report",
-            folder / "stack",
-        )
+        self.events = folder / "events"
+        self.report_file, self.stack_file = folder / "report", folder / "stack"
         self.output = {name: Tail(folder / name) for name in ("stdout", "stderr")}
         self.events.mkdir(parents=True)
         self.pid: int | None = None
@@ -41,12 +47,8 @@ class Watch:
         self._program, self._progress = program, Progress(program.pattern)
         self._tails: dict[str, Tail] = {}
         self._error, self._explained = "", False
-        self._family: list[psutil.Process] = []
-        self._moved, self._listed = now, -float("inf")
-        self._frozen_since: float | None = None
-        self._cpu: deque[tuple[float, float]] = deque()
-        self._queued = (now, 0.0)
-        self._counted = (0, 0, 0.0, 0.0)
+        self._activity, self._moved = Activity(now), now
+        self._at_mark = self._at_step = _Reading(0, 0.0)
         self._step_cpu: deque[float] = deque(maxlen=REMEMBERED)
 
     def read(self, now: float, is_last: bool = False) -> None:
@@ -61,9 +63,8 @@ class Watch:
                 self.entries.append(("events", path.name, text))
         for name, tail in self.output.items():
             while text := tail.take(whole_lines=not is_last):
-                self.steps_shown += [
-                    (step, time.time()) for step in self._progress.read_output(text, time.time())
-                ]
+                seen = time.time()
+                self.steps_shown += [(step, seen) for step in self._progress.read_output(text, seen)]
                 self.entries.append((name, f"rank-{self.rank}.log", text))
                 if name == "stderr":
                     self._error = (self._error + text)[-LAST_WORDS:]
@@ -86,11 +87,10 @@ class Watch:
         if self.status is not None or self.pid is None:
             error = self._error if self.status else ""
             return Worker(self.rank, self.pid, self.status, error, self._explained, progress.step)
-        if quiet > QUIET_SECONDS or now - self._listed > 10:
-            self._list_family(now)
-        cpu, is_stopped = self._usage()
-        if not is_stopped or self._frozen_since is None:
-            self._frozen_since = now if is_stopped else None
+        activity, is_quiet = self._activity, quiet > QUIET_SECONDS
+        if is_quiet or now - activity.listed > LISTING_SECONDS:
+            activity.list_processes(self.pid, now)
+        activity.measure(now)
         pace, loading = progress.pace()
         return Worker(
             self.rank,
@@ -99,9 +99,9 @@ class Watch:
             phase=progress.phase,
             quiet=quiet,
             longest=progress.longest(),
-            frozen=0.0 if self._frozen_since is None else now - self._frozen_since,
-            active=self._uses_cpu(now, cpu) or quiet <= QUIET_SECONDS or self._waits_to_run(now),
-            quiet_cpu=self._cpu_since_progress(cpu),
+            frozen=activity.frozen_seconds,
+            active=activity.uses_cpu() or not is_quiet or activity.waits_to_run(now),
+            quiet_cpu=self._cpu_since_progress(activity.cpu),
             step_cpu=max(self._step_cpu, default=0.0),
             pace=pace,
             loading=loading,
@@ -114,63 +114,32 @@ class Watch:
                 (os.killpg if psutil.Process(self.pid).name() in SHELLS else os.kill)(self.pid, number)
 
     def freeze(self, now: float) -> None:
-        self._list_family(now)
-        self._signal_family(signal.SIGSTOP)
+        if self.pid is not None:
+            self._activity.list_processes(self.pid, now)
+        self._signal_all(signal.SIGSTOP)
 
     def abort(self) -> None:
         """Python's fault handler writes every thread's stack, even with the interpreter's lock held."""
-        for process in self._family:
+        for process in self._activity.processes:
             with suppress(psutil.Error, AttributeError):
                 process.rlimit(psutil.RLIMIT_CORE, (0, 0))
-        self._signal_family(signal.SIGABRT)
-        self._signal_family(signal.SIGCONT)
+        self._signal_all(signal.SIGABRT)
+        self._signal_all(signal.SIGCONT)
 
-    def _signal_family(self, number: int) -> None:
-        for process in self._family[:1] if self._program.is_trainer else self._family:
+    def _signal_all(self, number: int) -> None:
+        """Another program may do its work in processes of its own."""
+        processes = self._activity.processes
+        for process in processes[:1] if self._program.is_trainer else processes:
             with suppress(psutil.Error):
                 process.send_signal(number)
 
-    def _list_family(self, now: float) -> None:
-        if self.pid is not None:
-            self._listed = now
-            with suppress(psutil.Error):
-                own = self._family[0] if self._family else psutil.Process(self.pid)
-                self._family = [own, *own.children(recursive=True)]
-
-    def _usage(self) -> tuple[float, bool]:
-        cpu, is_stopped = 0.0, False
-        for process in self._family:
-            with suppress(psutil.Error), process.oneshot():
-                cpu += sum(process.cpu_times()[:4])
-                is_stopped |= process.status() == psutil.STATUS_STOPPED
-        return cpu, is_stopped
-
-    def _uses_cpu(self, now: float, cpu: float) -> bool:
-        self._cpu.append((now, cpu))
-        while len(self._cpu) > 2 and now - self._cpu[1][0] >= QUIET_SECONDS:
-            self._cpu.popleft()
-        then, before = self._cpu[0]
-        return cpu - before > IDLE_SHARE * (now - then)
-
-    def _waits_to_run(self, now: float) -> bool:
-        """Now, or for much of the time since the last look: starved ranks take turns to wait for each other."""
-        is_waiting, queued = False, 0.0
-        for process in self._family:
-            with suppress(OSError):
-                for task in Path(f"/proc/{process.pid}/task").iterdir():
-                    with suppress(OSError, IndexError):
-                        state = (task / "stat").read_bytes().rpartition(b")")[2].split()[0]
-                        is_waiting |= state in (b"R", b"D")
-                        queued += int((task / "schedstat").read_bytes().split()[1]) / 1e9
-        (then, before), self._queued = self._queued, (now, queued)
-        return is_waiting or queued - before > STARVED_SHARE * (now - then)
-
     def _cpu_since_progress(self, cpu: float) -> float:
-        marks, steps, at_mark, at_step = self._counted
-        if self._progress.steps_done > steps:
-            if steps:
-                self._step_cpu.append((cpu - at_step) / (self._progress.steps_done - steps))
-            at_step = cpu
-        at_mark = cpu if self._progress.marks > marks else at_mark
-        self._counted = (self._progress.marks, self._progress.steps_done, at_mark, at_step)
-        return cpu - at_mark
+        """Also notes the CPU time that the steps since the last look took, each."""
+        marks, steps = self._progress.marks, self._progress.steps_done
+        if steps > self._at_step.done:
+            if self._at_step.done:
+                self._step_cpu.append((cpu - self._at_step.cpu) / (steps - self._at_step.done))
+            self._at_step = _Reading(steps, cpu)
+        if marks > self._at_mark.done:
+            self._at_mark = _Reading(marks, cpu)
+        return cpu - self._at_mark.cpu

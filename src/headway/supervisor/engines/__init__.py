@@ -33,7 +33,10 @@ class Request:
 
 
 class Engine:
-    """The controller's actuators. They are called one at a time, off its loop, and may raise `HeadwayError`."""
+    """What the controller can have done to hosts. The methods are called one at a time, on a thread.
+
+    They may raise `HeadwayError`.
+    """
 
     address = "127.0.0.1"
     """Where the controller listens, and agents reach it."""

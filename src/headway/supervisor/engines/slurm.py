@@ -72,11 +72,10 @@ def open_engine(request: Request) -> Engine:
 
 def seconds_of(clock: str) -> int | None:
     """Of squeue's [days-][hours:]minutes:seconds. None for its words, such as UNLIMITED."""
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", clock)
-    units = (86400, 3600, 60, 1)
-    return (
-        sum(int(part) * unit for part, unit in zip(match.groups("0"), units, strict=True)) if match else None
-    )
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", clock)):
+        return None
+    days, hours, minutes, seconds = map(int, match.groups("0"))
+    return 86400 * days + 3600 * hours + 60 * minutes + seconds
 
 
 def gpu_options(details: str) -> list[str]:
@@ -110,7 +109,7 @@ class SlurmEngine(Engine):
         self._gpus = gpu_options(call("scontrol", "--details", "show", "job", job))
         self._launchers: dict[str, subprocess.Popen[bytes]] = {}
         self._barred: set[str] = set()
-        # Only these cost slurmctld a question when they are placed, so a large job starts without a flood.
+        # Placing asks slurmctld only about hosts that have had a step, so a large job does not flood it.
         self._started = {host for _, host in self._all_steps()}
 
     def place(self, host: str) -> None:

@@ -76,7 +76,9 @@ def sbatch_options(request: Request) -> list[str]:
         raise InputError(f"slurm.options: Headway sets --{taken[0]}, from the other settings. Leave it out.")
     options = [f"--{name}={value}" for name, value in own.items() if value]
     if slurm.whole_nodes:
-        options += ["--exclusive"] + ["--mem=0"] * all(name.split("-")[0] != "mem" for name in given)
+        options.append("--exclusive")
+        if not any(name.split("-")[0] == "mem" for name in given):
+            options.append("--mem=0")  # All of a node's memory.
     # Without --no-kill, Slurm would end the whole job when one of its nodes fails.
     return [*options, "--requeue", "--no-kill", *slurm.options]
 
