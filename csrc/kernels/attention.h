@@ -33,20 +33,23 @@ inline void update_softmax(const KeyHead& head, ForwardTile& tile, const Matrix&
   const Logits logits{head.a.scale, head.a.soft_cap};
   const int32_t* const segments = head.key_segments() + first_key;
   const Index keys = products.rows;
+  const bool is_masked = !tile.all_see(first_key, segments, keys);
   for (Index v = 0; v < tile.lanes / kLanes; ++v) {
     float* const column = products.at<float>(0, v * kLanes);
     const Mask mask = tile.masks[v];
-    Floats peak = tile.peak[v];
+    // In two chains, so that one's latency hides behind the other.
+    Floats peak = tile.peak[v], other = peak;
     for (Index key = 0; key < keys; ++key) {
-      const Floats logit = logits.of(load(column + key * kTileQueries));
-      const Floats masked = mask.keep(first_key + key, segments[key], logit, splat(-kInfinity));
-      store(column + key * kTileQueries, masked);
-      peak = max(masked, peak);
+      Floats logit = logits.of(load(column + key * kTileQueries));
+      if (is_masked) logit = mask.keep(first_key + key, segments[key], logit, splat(-kInfinity));
+      store(column + key * kTileQueries, logit);
+      other = std::exchange(peak, max(logit, other));
     }
+    peak = max(peak, other);
     const Floats base = peak == -kInfinity ? Floats{} : peak;
     Floats total{};
     for (Index key = 0; key < keys; ++key) {
-      const Floats share = exp(load(column + key * kTileQueries) - base);
+      const Floats share = share_of(load(column + key * kTileQueries) - base);
       store(column + key * kTileQueries, share);
       total += share;
     }

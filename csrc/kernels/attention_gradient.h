@@ -58,13 +58,15 @@ inline void differentiate_softmax(const KeyHead& head, const BackwardTile& tile,
   const Logits logits{head.a.scale, head.a.soft_cap};
   const int32_t* const segments = head.key_segments() + first_key;
   const Index keys = products.rows;
+  const bool is_masked = !tile.all_see(first_key, segments, keys);
   for (Index v = 0; v < tile.lanes / kLanes; ++v) {
     float *product = products.at<float>(0, v * kLanes), *gradient = gradients.at<float>(0, v * kLanes);
     const Mask mask = tile.masks[v];
     const Floats log_sum_exp = tile.log_sum_exp[v], baseline = tile.baseline[v];
     for (Index key = 0; key < keys; ++key, product += kTileQueries, gradient += kTileQueries) {
       const Floats logit = logits.of(load(product));
-      const Floats probability = mask.keep(first_key + key, segments[key], exp(logit - log_sum_exp), Floats{});
+      Floats probability = share_of(logit - log_sum_exp);
+      if (is_masked) probability = mask.keep(first_key + key, segments[key], probability, Floats{});
       store(product, probability);
       store(gradient, probability * (load(gradient) - baseline) * logits.slope(logit));
     }

@@ -95,6 +95,14 @@ struct QueryTile {
     return key >= common.first && key < common.last && key_segment == masks[0].segment[0];
   }
 
+  // Whether no query needs its mask for any of `count` keys.
+  bool all_see(Index first_key, const int32_t* key_segments, Index count) const {
+    if (first_key < common.first || first_key + count > common.last) return false;
+    int32_t others = 0;
+    for (Index key = 0; key < count; ++key) others |= key_segments[key] ^ masks[0].segment[0];
+    return others == 0;
+  }
+
   // The keys to visit in the block that starts at `block`, counted from there. They start on a whole word.
   KeyRange keys_in(Index block, Index block_keys) const {
     const Index from = max(keys.first - block, 0), to = min(keys.last - block, block_keys);

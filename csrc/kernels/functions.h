@@ -28,6 +28,17 @@ HW_INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : e.power + e.power * e.rest;
 }
 
+// e^x for a softmax, where x is at most about 0. It is cheaper than `exp`, and as good beside the largest share.
+HW_INLINE Floats share_of(Floats x) {
+#ifdef __AVX512F__
+  const Floats power = x * kLog2E, f = _mm512_maskz_reduce_ps(0xffff, power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  const Floats series = 0.240164444f + f * (0.055799935f + f * (0.00901699997f + f * 0.00186714449f));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87), _CMP_NLT_UQ), 1.f + f * (0.693151295f + f * series), power);
+#else
+  return exp(x);
+#endif
+}
+
 HW_INLINE Floats sqrt(Floats x) {
 #if defined(__AVX512F__)
   return _mm512_maskz_sqrt_ps(0xffff, x);

@@ -28,7 +28,7 @@ float cross_entropy(float* products, Index vocab, int32_t target, const Logits l
   double total = 0;
   for (Index first = 0; first < vocab; first += kStretch) {
     Floats sum{};
-    for (Index i = first; i < min(first + kStretch, vocab); i += kLanes) sum += exp(logits_at(i) - peak);
+    for (Index i = first; i < min(first + kStretch, vocab); i += kLanes) sum += share_of(logits_at(i) - peak);
     total += sum_of_lanes(sum);
   }
   const float chosen = target >= 0 && target < vocab ? products[target] : __builtin_nanf("");
@@ -36,7 +36,7 @@ float cross_entropy(float* products, Index vocab, int32_t target, const Logits l
   const float inverse = 1 / total;
   for (Index i = 0; gradient && i < vocab; i += kLanes) {
     const Floats logit = load(products + i, vocab - i);
-    const Floats probability = exp(logit - peak) * inverse;
+    const Floats probability = share_of(logit - peak) * inverse;
     const Floats error = lanes + static_cast<int32_t>(i) == target ? probability - 1.f : probability;
     store(gradient + i, error * (weight * logits.slope(logit)), vocab - i);
   }

@@ -87,6 +87,8 @@ void multiply_tile(const Tile& tile) {
                                       : tile.result.at<char>(turn);
         const Index bytes = kVectors * kLanes * (tile.addend ? sizeof(float) : size_of(tile.result.type));
         for (Index byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + byte, 0, 2);
+      } else if (tile.lookahead->is_done()) {
+        break;
       } else {
         tile.lookahead->step();
       }
