@@ -421,7 +421,8 @@ const char* hw_adamw(const hw_threads* threads, hw_tensor weight, hw_tensor grad
     a.new_mean = check.floats(new_mean, "n").at<float>(0);
     a.new_variance = check.floats(new_variance, "n").at<float>(0);
     const float* const scheduled = check.floats(schedule, "s").at<float>(0);
-    require(check['s'] == 3, "the schedule must have three numbers");
+    require(check['s'] == 3 || check['s'] == 4, "the schedule must have three or four numbers");
+    a.gradient_scale = check['s'] == 4 ? scheduled[3] : 1;
     a.learning_rate = scheduled[0], a.correction1 = scheduled[1], a.correction2 = scheduled[2];
     a.beta1 = beta1, a.beta2 = beta2, a.rest1 = 1 - beta1, a.rest2 = 1 - beta2;
     a.epsilon = epsilon, a.weight_decay = weight_decay;

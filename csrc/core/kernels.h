@@ -81,7 +81,7 @@ struct AdamW {
   Matrix weight, gradient, new_weight;
   const float *mean, *variance;
   float *new_mean, *new_variance;
-  float learning_rate, correction1, correction2;
+  float learning_rate, correction1, correction2, gradient_scale;
   float beta1, beta2, rest1, rest2;  // A rest is 1 - beta, taken before beta is rounded.
   float epsilon, weight_decay;
 };

@@ -157,7 +157,8 @@ HW_API const char* hw_quantize_transposed(const hw_threads*, hw_tensor x, hw_ten
 HW_API const char* hw_to_float8(const hw_threads*, hw_tensor x, hw_tensor scale, hw_tensor values);
 
 /* One step of AdamW. All are [size], the moments are float32, and each result may be its own input's memory.
- * schedule is float32 [3]: the learning rate, 1 / (1 - beta1^step) and 1 / (1 - beta2^step). */
+ * schedule is float32 [3 or 4]: the learning rate, 1 / (1 - beta1^step), 1 / (1 - beta2^step), and any factor on
+ * the gradient. */
 HW_API const char* hw_adamw(const hw_threads*, hw_tensor weight, hw_tensor gradient, hw_tensor mean,
                             hw_tensor variance, hw_tensor schedule, hw_tensor new_weight, hw_tensor new_mean,
                             hw_tensor new_variance, double beta1, double beta2, double epsilon, double weight_decay);

@@ -15,7 +15,7 @@ inline void adamw(const hw_threads* threads, const AdamW& step) {
       const auto* const gradients = step.gradient.at<decltype(gradient_type)>(0);
       for_each_vector(threads, step.weight.columns, [=, s = step](Index i, Index left) HW_BODY {
         fetch_ahead(weights + i, gradients + i, s.mean + i, s.variance + i);
-        const Floats weight = load(weights + i, left), gradient = load(gradients + i, left);
+        const Floats weight = load(weights + i, left), gradient = s.gradient_scale * load(gradients + i, left);
         const Floats mean = s.beta1 * load(s.mean + i, left) + s.rest1 * gradient;
         const Floats variance = s.beta2 * load(s.variance + i, left) + s.rest2 * gradient * gradient;
         const Floats update = mean * s.correction1 / (sqrt(variance * s.correction2) + s.epsilon);

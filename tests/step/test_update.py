@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 
 from headway import sharding
+from headway.config.optimizer import OptimizerSettings
 from headway.layers import Precision
-from headway.step.state import shardings, weight_layout
-from headway.step.update import differentiate
+from headway.ops.backend import runs_natively
+from headway.step.optimizer import make_optimizer
+from headway.step.state import State, shardings, weight_layout
+from headway.step.update import differentiate, update
 from tests import tiny
 from tests.runs import assert_close
 
@@ -89,3 +92,24 @@ def test_remat_changes_no_gradient(assert_as_one_batch, remat):
     loss, gradients, program = compute(remat=remat)
     assert "prevent_cse" in program
     assert_as_one_batch(loss, gradients)
+
+
+@pytest.mark.skipif(not runs_natively("adamw"), reason="needs the CPU's kernels")
+def test_adamw_in_one_pass_clips_decays_and_keeps_its_state_as_optax_does():
+    settings = OptimizerSettings(clip_norm=0.1, weight_decay=0.3, beta1=0.8, beta2=0.9, epsilon=1e-3)
+    options = {"settings": settings, "precision": Precision("float32"), "remat": "none", "microbatches": 1}
+
+    def three_steps(in_place):
+        state = State(np.int32(0), WEIGHTS, {}, make_optimizer(MODEL, settings).init(WEIGHTS), {})
+        inputs = make_batch(PACKED), np.float32(0.01)
+        step = jax.jit(partial(update, model=MODEL, in_place=in_place, **options), donate_argnums=0)
+        step = step.lower(state, *inputs).compile()
+        assert ("headway_adamw" in step.as_text()) == in_place
+        for _ in range(3):
+            state, measured = step(state, *inputs)
+            assert measured["grad_norm"] > 2 * settings.clip_norm
+        return jax.device_get(state)
+
+    found, expected = three_steps(True), three_steps(False)
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    assert_close(dict(jax.tree.leaves_with_path(found)), dict(jax.tree.leaves_with_path(expected)), 1e-5)

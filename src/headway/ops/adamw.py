@@ -29,10 +29,11 @@ def adamw(
     beta2: float = 0.999,
     epsilon: float = 1e-8,
     weight_decay: float = 0.0,
+    gradient_scale: float | Float[Array, ""] = 1.0,
 ) -> Stepped:
     """The weight and its two float32 moments after `step`, which counts from 1. The moments start as zeros.
 
-    Donate all three to `jax.jit`, and they are updated in place.
+    Donate all three to `jax.jit`, and they are updated in place. `gradient_scale` clips in the same pass.
     """
     check_floats("adamw", weight=weight)
     check_floats("adamw", gradient=gradient)
@@ -42,8 +43,8 @@ def adamw(
             raise ValueError(f"adamw: weight has the shape {weight.shape}, but {name} has {array.shape}.")
         if name != "gradient" and array.dtype != jnp.float32:
             raise TypeError(f"adamw: {name} must be float32, not {array.dtype}.")
-    if jnp.ndim(step) or jnp.ndim(learning_rate):
-        raise ValueError("adamw: step and learning_rate must be single numbers.")
+    if jnp.ndim(step) or jnp.ndim(learning_rate) or jnp.ndim(gradient_scale):
+        raise ValueError("adamw: gradient_scale, step and learning_rate must be single numbers.")
     if not isinstance(step, jax.core.Tracer) and step < 1:
         raise ValueError(f"adamw: step counts from 1, so it cannot be {step}.")
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
@@ -51,18 +52,22 @@ def adamw(
 
     # 1 - beta ** step would lose most of its digits in the first steps.
     corrections = [-1 / jnp.expm1(step * math.log(beta)) if beta else 1.0 for beta in (beta1, beta2)]
-    schedule = jnp.array([learning_rate, *corrections], jnp.float32)
+    schedule = jnp.array([learning_rate, *corrections, gradient_scale], jnp.float32)
     options, arrays = (beta1, beta2, epsilon, weight_decay), (weight, gradient, mean, variance, schedule)
-    if runs_natively("adamw", weight, gradient, others=arrays) and is_on_one_device(weight):
+    if has_kernel(weight, gradient, others=arrays):
         return _native(options, *varying_alike(*arrays))
     return _reference(options, *arrays)
+
+
+def has_kernel(weight: Array, gradient: Array, others: Any = ()) -> bool:
+    return runs_natively("adamw", weight, gradient, others=others) and is_on_one_device(weight)
 
 
 def _reference(
     options: Options, weight: Array, gradient: Array, mean: Array, variance: Array, schedule: Array
 ) -> Stepped:
-    (beta1, beta2, epsilon, weight_decay), (rate, correction1, correction2) = options, schedule
-    wide, gradient = jnp.asarray(weight, jnp.float32), jnp.asarray(gradient, jnp.float32)
+    (beta1, beta2, epsilon, weight_decay), (rate, correction1, correction2, scale) = options, schedule
+    wide, gradient = jnp.asarray(weight, jnp.float32), scale * jnp.asarray(gradient, jnp.float32)
     mean = beta1 * mean + (1 - beta1) * gradient
     variance = beta2 * variance + (1 - beta2) * gradient * gradient
     update = mean * correction1 / (jnp.sqrt(variance * correction2) + epsilon)

@@ -17,7 +17,7 @@ from headway.models import Model
 from headway.sharding.placement import DEFAULTS
 from headway.step.devices import EVERYWHERE, Devices
 from headway.step.objective import NEXT_TOKEN, Batch, Objective, Terms, term_counts, true_precision
-from headway.step.optimizer import make_optimizer
+from headway.step.optimizer import goes_in_one_pass, in_one_pass, make_optimizer
 from headway.step.state import Arrays, State
 from headway.step.unstacking import OwnOptimizer
 
@@ -36,19 +36,23 @@ def update(
     split: ShardingSettings = DEFAULTS,
     objective: Objective = NEXT_TOKEN,
     optimizer: OwnOptimizer | None = None,
+    in_place: bool = True,
 ) -> tuple[State, Terms]:
+    """A caller that still needs `state` turns `in_place` off, which spares it a copy of the state."""
     arrays = state.trainable, state.frozen | (fixed or {}), state.statistics
     losses, gradients, statistics = differentiate(
         model, *arrays, batch, precision, remat, microbatches, split, objective
     )
     norm = optax.tree.norm(gradients)
-    if settings.clip_norm:
-        gradients = optax.tree.scale(jnp.minimum(1.0, settings.clip_norm / norm), gradients)
-    rule = partial(make_optimizer, model, settings, split=split, dtype=precision.dtype, own=optimizer)
-    with true_precision(precision.dtype):
-        trainable, moments = applied(
-            rule, (state.trainable, state.optimizer), gradients, learning_rate, losses["loss"]
-        )
+    scale = jnp.minimum(1.0, settings.clip_norm / norm) if settings.clip_norm else 1.0
+    before = state.trainable, state.optimizer
+    if in_place and optimizer is None and goes_in_one_pass(settings, gradients):
+        trainable, moments = in_one_pass(model, settings, before, gradients, scale, learning_rate)
+    else:
+        rule = partial(make_optimizer, model, settings, split=split, dtype=precision.dtype, own=optimizer)
+        with true_precision(precision.dtype):
+            clipped = optax.tree.scale(scale, gradients)
+            trainable, moments = applied(rule, before, clipped, learning_rate, losses["loss"])
     measured = {
         **losses,
         "grad_norm": norm,

@@ -35,7 +35,7 @@ def compile_update(job: Job) -> jax.stages.Compiled:
 
 def trace_update(job: Job) -> jax.stages.Traced:
     """For the job's mesh, which must be active and may be abstract."""
-    config = job.config
+    config, skips = job.config, job.config.train.on_bad_loss == "skip"
     bound = partial(
         update,
         model=job.model,
@@ -46,8 +46,9 @@ def trace_update(job: Job) -> jax.stages.Traced:
         split=config.sharding,
         objective=job.objective,
         optimizer=job.optimizer,
+        in_place=not skips,
     )
-    guarded, layout = skipping(bound, config.train.on_bad_loss == "skip"), saved_layout(job)
+    guarded, layout = skipping(bound, skips), saved_layout(job)
     rate = ceiling = jax.ShapeDtypeStruct((), jnp.float32)
     step = jax.jit(guarded, donate_argnums=0, out_shardings=(shardings(layout), layout.step.sharding))
     fixed = fixed_layout(job.model, job.mesh, config.sharding)
