@@ -15,7 +15,7 @@ export FRAMEWORK := all
 SAY_IF_UNBUILT = -c "from headway import native; native.is_available() or print('warning:', native.status())"
 CONDA = micromamba create --yes --quiet -c conda-forge --prefix
 
-.PHONY: demo install test lint test-pinned test-newest test-slow test-builds test-installs test-serving gpu
+.PHONY: demo install test lint test-pinned test-newest test-slow test-builds test-installs test-serving benchmark gpu
 
 demo: .venv/.base
 	.venv/bin/python examples/demo.py
@@ -59,6 +59,10 @@ test-installs: install
 test-serving: install
 	test -d .venv-serving || $(CONDA) ./.venv-serving "llama.cpp=8646=cpu*" "ollama=0.24=cpu*"
 	PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.venv-serving/bin" pytest tests/test_serving.py
+
+# Every measure of speed against its target. docs/benchmarks.md has the options, as in ARGS="--only 135m".
+benchmark: install
+	.venv/bin/python -m benchmarks.targets $(ARGS)
 
 # On a machine with an NVIDIA GPU: test the ops and the step there, then time it. No model is downloaded.
 gpu: install

@@ -4,13 +4,13 @@ It needs `jax[cuda13]` or `jax[tpu]`, and no device. It finds what lowering does
 compiler refuses or that outgrows its memory, an unknown option, a product that did not stay in eight bits.
 """
 
-import argparse
 import os
 import re
 from collections import Counter
 from pathlib import Path
 
 from benchmarks.llama import LLAMA_1B, ROW_LENGTH, ROWS_PER_DEVICE
+from benchmarks.options import Parser
 
 # What XLA asks a device for, as an H100 SXM answers.
 H100 = """
@@ -43,11 +43,11 @@ def absent_devices(name: str) -> list:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.absent", description=__doc__)
+    parser = Parser("absent", __doc__)
     parser.add_argument("devices", help='"h100:COUNT", or a TPU topology such as "v5e:2x2"')
     parser.add_argument("--precision", default="bfloat16", choices=["bfloat16", "fp8", "int8"])
     parser.add_argument("--remat", default="none", choices=["none", "selective", "offload", "full"])
-    parser.add_argument("--rows", type=int, default=ROWS_PER_DEVICE, help="on each device")
+    parser.add_count("--rows", ROWS_PER_DEVICE, "on each device")
     parser.add_argument("--hlo", type=Path, help="write the compiled program to this file")
     arguments = parser.parse_args()
     devices = absent_devices(arguments.devices)

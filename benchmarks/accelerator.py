@@ -5,19 +5,18 @@ import json
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.llama import LLAMA_1B, ROW_LENGTH, ROWS_PER_DEVICE, TINY, TINY_ROW_LENGTH
-from benchmarks.peers import peer_python
+from benchmarks.options import Parser
+from benchmarks.output import scratch_folder, table
+from benchmarks.peers import OFFLINE, peer_python
 from benchmarks.peers.job import Job
-from benchmarks.trainers import train_arguments
-from benchmarks.watch import TrainerFailed, tokens_per_second, watch
+from benchmarks.watch import HEADWAY_COMMAND, TrainerFailed, set_flags, tokens_per_second, watch
 
-HEADWAY = [sys.executable, "-m", "headway"]
 PEER = "torch.compile"
 TRAINERS = ("bfloat16", "fp8", "int8", PEER)
 DEFAULT_TRAINERS = {
@@ -54,7 +53,9 @@ def draw_documents(steps: int, rows: int, length: int, vocab_size: int) -> np.nd
     return tokens
 
 
-def run_headway(precision: str, model: Path, documents: np.ndarray, out: Path, extra: list[str]) -> Steps:
+def run_headway(
+    precision: str, model: Path, documents: np.ndarray, out: Path, extra: dict[str, str]
+) -> Steps:
     steps, rows, length = documents.shape
     data = out.with_suffix(".jsonl")
     with data.open("w") as file:
@@ -66,9 +67,19 @@ def run_headway(precision: str, model: Path, documents: np.ndarray, out: Path, e
         "train.batch_size": rows,
         "data.seq_len": length,
         "precision.compute": precision,
-    } | dict(setting.split("=", 1) for setting in extra)
-    command = [*HEADWAY, *train_arguments(str(model), str(data), out, settings)]
-    return watch(command, out, {"HEADWAY_CACHE": str(out.with_name("cache"))}).steps
+    } | extra
+    command = [
+        *HEADWAY_COMMAND,
+        "train",
+        "--model",
+        model,
+        "--data",
+        data,
+        "--out",
+        out,
+        *set_flags(settings),
+    ]
+    return watch(command, out, {}).steps
 
 
 def run_peer(model: Path, documents: np.ndarray, out: Path, needs_gpu: bool) -> Steps:
@@ -78,7 +89,7 @@ def run_peer(model: Path, documents: np.ndarray, out: Path, needs_gpu: bool) -> 
     python = peer_python() if subprocess.run(test, capture_output=True).returncode else sys.executable
     job = Job(str(model), "bfloat16", str(data), str(out))
     command = [python, "-m", "benchmarks.peers.compiled_transformers", job.to_json()]
-    return watch(command, out, {"HF_HUB_OFFLINE": "1"}).steps
+    return watch(command, out, OFFLINE).steps
 
 
 def summarize(runs: dict[str, Steps], devices: int) -> dict[str, dict[str, float | None]]:
@@ -101,31 +112,23 @@ def summarize(runs: dict[str, Steps], devices: int) -> dict[str, dict[str, float
 
 
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerator", description=__doc__)
+    parser = Parser("accelerator", __doc__)
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, help="Headway's precisions, and the peer")
-    parser.add_argument("--steps", type=int, default=20, help="timed steps; default: %(default)s")
-    parser.add_argument(
-        "--rows", type=int, default=ROWS_PER_DEVICE, help="on each device; default: %(default)s"
-    )
-    parser.add_argument("--length", type=int, help=f"tokens in a row; default: {ROW_LENGTH}")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="a setting, such as train.remat=full"
-    )
+    parser.add_count("--steps", 20, "timed steps")
+    parser.add_count("--rows", ROWS_PER_DEVICE, "on each device")
+    parser.add_count("--length", None, f"tokens in a row; default: {ROW_LENGTH}")
+    parser.add_settings()
     parser.add_argument("--tiny", action="store_true", help="a tiny model, to try this command on a CPU")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    arguments = parser.parse_args(words)
-    for name in ("steps", "rows", "length"):
-        if (value := getattr(arguments, name)) is not None and value < 1:
-            parser.error(f"--{name} must be 1 or more")
-    if not all("=" in setting for setting in arguments.set):
-        parser.error("--set takes KEY=VALUE")
-    return arguments
+    parser.add_json()
+    return parser.parse_args(words)
 
 
 def main(words: list[str] | None = None) -> int:
     arguments = parse_arguments(words)
     # Each trainer gets a process, and the device's memory, to itself. This one never starts JAX.
-    findings = json.loads(subprocess.run([*HEADWAY, "doctor", "--json"], stdout=subprocess.PIPE).stdout)
+    findings = json.loads(
+        subprocess.run([*HEADWAY_COMMAND, "doctor", "--json"], stdout=subprocess.PIPE).stdout
+    )
     devices = findings["devices"]
     if not devices or (devices[0]["platform"] == "cpu" and not arguments.tiny):
         print(
@@ -142,8 +145,8 @@ def main(words: list[str] | None = None) -> int:
     documents = draw_documents(*shape, config["vocab_size"])
 
     runs, failures = {}, []
-    with tempfile.TemporaryDirectory(prefix="headway-benchmark-") as scratch:
-        model, out = Path(scratch, "model"), Path(scratch, "run")
+    with scratch_folder() as scratch:
+        model, out = scratch / "model", scratch / "run"
         write_model(model, config)
         for name in arguments.trainers or DEFAULT_TRAINERS[platform]:
             print(f"Timing {name}", file=sys.stderr)
@@ -151,7 +154,7 @@ def main(words: list[str] | None = None) -> int:
                 if name == PEER:
                     runs[name] = run_peer(model, documents[:, : arguments.rows], out, platform == "gpu")
                 else:
-                    runs[name] = run_headway(name, model, documents, out, arguments.set)
+                    runs[name] = run_headway(name, model, documents, out, dict(arguments.set))
             except TrainerFailed as error:
                 failures.append(f"{name} failed. {error}")
             shutil.rmtree(out, ignore_errors=True)
@@ -175,17 +178,16 @@ def format_report(report: dict) -> str:
         f"{report['model']} on {report['devices']}, {report['rows_per_device']} x {report['length']:,} tokens on each",
         f"Attention: {report['kernels']['attention']}. MFU is of the bfloat16 peak.",
         "",
-        "| Trainer | Tokens/s a device | MFU | Against the peer | Last loss |",
-        "|---|---|---|---|---|",
     ]
+    rows = [("Trainer", "Tokens/s a device", "MFU", "Against the peer", "Last loss")]
     for name, figures in report["results"].items():
         cells = (
             "" if figure is None else format(figure, style)
             for figure, style in zip(figures.values(), (",.0f", ".1%", ".2f", ".3f"), strict=True)
         )
         trainer = f"transformers, {PEER}" if name == PEER else f"Headway, {name}"
-        lines.append(f"| {trainer} | {' | '.join(cells)} |")
-    return "\n".join([*lines, *(f"Fault: {fault}" for fault in report["faults"])])
+        rows.append((trainer, *cells))
+    return "\n".join([*lines, *table(rows), *(f"Fault: {fault}" for fault in report["faults"])])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from benchmarks.faults.figures import Figures
 from benchmarks.faults.inflicting import HOSTS, inflict, schedule
-from benchmarks.results import describe_hardware
+from benchmarks.options import Parser
+from benchmarks.output import describe_hardware, table
+from benchmarks.watch import HEADWAY_COMMAND, set_flags
 from benchmarks.workload import write_word_problems
 from headway.goodput.estimating import best_interval
 from tests import tiny
@@ -39,7 +41,7 @@ def training_arguments(folder: Path, given: argparse.Namespace) -> list[str]:
         "optimizer.warmup_steps": 20,
         "sharding.fsdp": HOSTS,
     }
-    return ["train", f"--model={model}", f"--data={data}", *(f"--set={k}={v}" for k, v in settings.items())]
+    return ["train", f"--model={model}", f"--data={data}", *set_flags(settings)]
 
 
 def compare(folder: Path, given: argparse.Namespace) -> None:
@@ -59,26 +61,19 @@ def compare(folder: Path, given: argparse.Namespace) -> None:
     columns = {"Headway": ours.column()}
     if faults:
         columns["Headway"]["Goodput that `goodput estimate` predicts"] = f"{ours.predicted():.1%}"
-    show(*ours.describe_faults(), "", *table(columns))
+    show(*ours.describe_faults(), "", *side_by_side(columns))
 
     seconds = given.seconds if given.baseline_seconds is None else min(given.baseline_seconds, given.seconds)
     if early := [fault for fault in faults if fault.at < seconds]:
         every = baseline_interval(ours)
         out = folder / "baseline"
-        cold = [
-            sys.executable,
-            "-m",
-            "headway",
-            *train,
-            f"--out={out}-run",
-            f"--set=checkpoint.every={every}",
-        ]
+        cold = [*HEADWAY_COMMAND, *train, f"--out={out}-run", f"--set=checkpoint.every={every}"]
         arguments = ["supervise", f"--out={out}", hosts, "--", *cold]
         baseline = Figures(inflict(out, arguments, early, seconds, given.burners))
         columns["Cold restarts"] = baseline.column() | {"Steps between durable saves": str(every)}
         if seconds < given.seconds:
             columns["Headway"]["Goodput over the baseline's time"] = f"{ours.goodput(seconds):.1%}"
-        show(*baseline.describe_faults(), "", *table(columns))
+        show(*baseline.describe_faults(), "", *side_by_side(columns))
 
 
 def baseline_interval(ours: Figures) -> int:
@@ -89,15 +84,14 @@ def baseline_interval(ours: Figures) -> int:
     return max(1, round(seconds / ours.step_seconds))
 
 
-def table(columns: dict[str, dict[str, str]]) -> list[str]:
+def side_by_side(columns: dict[str, dict[str, str]]) -> list[str]:
     names = dict.fromkeys(name for cells in columns.values() for name, cell in cells.items() if cell)
-    rows = [["", *columns], ["---"] * (len(columns) + 1)]
-    rows += [[name, *(cells.get(name, "") for cells in columns.values())] for name in names]
-    return [f"| {' | '.join(row)} |" for row in rows]
+    rows = [[name, *(cells.get(name, "") for cells in columns.values())] for name in names]
+    return table([["", *columns], *rows])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser("chaos", __doc__)
     parser.add_argument("--model", default="5m", help="5m or tiny, which are generated, or any model's name.")
     parser.add_argument("--rows", type=int, default=24, help="Choose it so that a step takes about a second.")
     parser.add_argument("--length", type=int, default=512)

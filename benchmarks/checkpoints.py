@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from cyclopts import run
 
+from benchmarks.output import print_headings, print_row
 from headway import snapshots
 from headway.checkpoint import steps
 from headway.checkpoint.memory import Memory
@@ -43,7 +44,7 @@ def measure(
         rows.append((blocked, whole, processor, time.perf_counter() - started - whole))
         assert all(np.array_equal(found[key], state[key]) for key in state), f"{name} gave other values back"
         del found
-    print(f"| {name} |", *(f"{median(column):.2f} s |" for column in zip(*rows, strict=True)))
+    print_row(name, *(f"{median(column):.2f} s" for column in zip(*rows, strict=True)))
 
 
 def main(mib: int = 1024, repeats: int = 3, folder: Path | None = None) -> None:
@@ -51,7 +52,7 @@ def main(mib: int = 1024, repeats: int = 3, folder: Path | None = None) -> None:
     chance, shape = np.random.default_rng(0), (mib * 256 // ARRAYS, 1024)
     state = {f"w{index}": jax.device_put(chance.random(shape, np.float32)) for index in range(ARRAYS)}
     like = {name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for name, a in state.items()}
-    print("| Tier | The loop waits | Whole after | Processor time | Restore |\n|---|--:|--:|--:|--:|")
+    print_headings("Tier", "The loop waits", "Whole after", "Processor time", "Restore")
 
     with snapshots.serve("127.0.0.1", "") as own, snapshots.serve("127.0.0.1", "") as peer:
         memory = Memory([own, peer], "", "run")

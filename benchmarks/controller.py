@@ -4,7 +4,6 @@ The controller is the real one, in a process of its own. The agents speak the re
 forward a training step's events each second, but start no workers.
 """
 
-import argparse
 import asyncio
 import json
 import os
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.options import Parser
 from headway.supervisor import link
 from headway.supervisor.facts import Worker
 from headway.supervisor.files import Files
@@ -103,8 +103,8 @@ async def measure(run: Path, controller: psutil.Process, count: int, seconds: fl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--agents", type=int, default=2000)
+    parser = Parser("controller", __doc__)
+    parser.add_count("--agents", 2000, "simulated hosts")
     parser.add_argument("--seconds", type=float, default=30)
     given = parser.parse_args()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

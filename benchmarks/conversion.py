@@ -17,11 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.output import GIB, print_headings, print_row
+from benchmarks.watch import high_water
 from headway import hf, hub, models, params
 from headway.hf.layout import match
 from headway.hf.tensor_file import DTYPES, Entry, append, header_bytes
 
-GIB = 2**30
 BLOCK = 128
 COMMON = {"vocab_size": 32_000, "hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
 EXPERTS = {
@@ -74,8 +75,7 @@ def convert(folder: Path) -> tuple[int, list[tuple[float, int]]]:
     """The bytes of the parameters; and for import, then export, the seconds and the peak so far."""
 
     def measured(started: float) -> tuple[float, int]:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return time.perf_counter() - started, peak if sys.platform == "darwin" else 1024 * peak
+        return time.perf_counter() - started, high_water(resource.getrusage(resource.RUSAGE_SELF))
 
     source = hub.resolve(folder / "source")
     model = models.describe(hub.read_config(source), source.name)
@@ -88,8 +88,9 @@ def convert(folder: Path) -> tuple[int, list[tuple[float, int]]]:
 
 
 def main() -> int:
-    print("| Checkpoint | Parameters | Allowed beyond | After import | After export | Import | Export |")
-    print("|---|---|---|---|---|---|---|")
+    print_headings(
+        "Checkpoint", "Parameters", "Allowed beyond", "After import", "After export", "Import", "Export"
+    )
     broken = False
     for name, changes in CASES.items():
         # A peak never falls, so each part has a new process.
@@ -100,9 +101,7 @@ def main() -> int:
         allowed, beyond = 2 * largest + GIB, [peak - held for _, peak in phases]
         broken |= max(beyond) > allowed
         sizes = [f"{size / GIB:.2f} GiB" for size in (held, allowed, *beyond)]
-        print(
-            "|", " | ".join([name, *sizes, *(f"{seconds:.1f} s" for seconds, _ in phases)]), "|", flush=True
-        )
+        print_row(name, *sizes, *(f"{seconds:.1f} s" for seconds, _ in phases))
     return int(broken)
 
 

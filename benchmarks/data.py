@@ -6,27 +6,24 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-from benchmarks.peers import REPOSITORY, peer_python
-from benchmarks.results import describe_hardware
-from benchmarks.watch import POLL_SECONDS, resident_bytes
-from benchmarks.workload import write_word_problems
+from benchmarks.options import SMOL_135M, Parser
+from benchmarks.output import Figure, describe_hardware, scratch_folder
+from benchmarks.peers import peer_python, run_module
+from benchmarks.watch import HEADWAY_COMMAND, POLL_SECONDS, resident_bytes
+from benchmarks.workload import GENERATED_EXAMPLES, write_word_problems
 from headway import data, hub
 from headway.config.data import DataSettings
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GENERATED_EXAMPLES = 7500
 ROW_LENGTH = 2048
 BATCH_ROWS = 32
 ROUNDS = 3
@@ -35,13 +32,6 @@ STEPS_OPENED = (0, 1_000, 10**9)
 READING_SECONDS = 2
 
 Pair = tuple[str, str]
-
-
-class Figure(NamedTuple):
-    name: str
-    value: str
-    target: str = ""
-    met: bool = True
 
 
 def open_data(path: Path, tokenizer: hub.Source) -> data.TrainingData:
@@ -69,22 +59,10 @@ def beside_trl(file: Path, tokenizer: hub.Source, scratch: Path) -> Iterator[Fig
         times.append(time.perf_counter() - started)
 
     counts = sorted({1, psutil.cpu_count() or 1}) * ROUNDS
-    command = [
-        peer_python(),
-        "-m",
-        "benchmarks.peers.trl_prepare",
-        file,
-        tokenizer.folder,
-        ROW_LENGTH,
-        *counts,
-    ]
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-    done = subprocess.run(
-        list(map(str, command)), cwd=REPOSITORY, env=environment, capture_output=True, text=True
+    timed = run_module(
+        peer_python(), "benchmarks.peers.trl_prepare", file, tokenizer.folder, ROW_LENGTH, *counts
     )
-    if done.returncode:
-        raise SystemExit(f"TRL failed:\n{done.stderr[-2000:]}")
-    rounds = list(zip(counts, json.loads(done.stdout.splitlines()[-1]), strict=True))
+    rounds = list(zip(counts, timed, strict=True))
     trl = min((result for _, result in rounds), key=lambda result: result["seconds"])
     if trl["tokens"] != opened.tokens:
         raise SystemExit(
@@ -104,7 +82,7 @@ def prepare(file: Path, tokenizer: hub.Source, folder: Path) -> tuple[int, float
     """The tokens, the seconds and the peak memory, workers included, of the whole command."""
     command = ["data", "prepare", file, "--model", tokenizer.folder, "--to", folder, "--json"]
     started, peak = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, "-m", "headway", *command], stdout=subprocess.PIPE) as process:
+    with psutil.Popen([*HEADWAY_COMMAND, *command], stdout=subprocess.PIPE) as process:
         while process.poll() is None:
             peak = max(peak, resident_bytes(process))
             time.sleep(POLL_SECONDS)
@@ -168,8 +146,7 @@ def forget_pages(folder: Path) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(arguments: Any, scratch: Path) -> Iterator[Figure]:
-    os.environ["HEADWAY_CACHE"] = str(scratch / "cache")
+def measure(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     tokenizer = hub.resolve(arguments.model)
     source = arguments.data or scratch / "problems.jsonl"
     if not arguments.data:
@@ -190,9 +167,9 @@ def measure(arguments: Any, scratch: Path) -> Iterator[Figure]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.data", description=__doc__)
+    parser = Parser("data", __doc__)
     parser.add_argument("--data", type=Path, help="JSON Lines with question and answer; default: generated")
-    parser.add_argument("--model", default=MODEL, help="whose tokenizer is used; default: %(default)s")
+    parser.add_argument("--model", default=SMOL_135M, help="whose tokenizer is used; default: %(default)s")
     parser.add_argument(
         "--million-tokens",
         type=float,
@@ -203,11 +180,11 @@ def main() -> int:
     arguments = parser.parse_args()
     print(describe_hardware())
     all_met = True
-    with tempfile.TemporaryDirectory(prefix="headway-benchmark-") as scratch:
-        for figure in measure(arguments, Path(scratch)):
+    with scratch_folder() as scratch:
+        for figure in measure(arguments, scratch):
             verdict = f" (target: {figure.target}{'' if figure.met else '; MISSED'})" if figure.target else ""
             print(f"{figure.name}: {figure.value}{verdict}", flush=True)
-            all_met &= figure.met
+            all_met &= not figure.target or bool(figure.met)
     return 0 if all_met else 1
 
 

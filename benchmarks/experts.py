@@ -4,7 +4,6 @@
 is 1 if the experts take more than `LIMIT` times as long.
 """
 
-import argparse
 import statistics
 import sys
 import time
@@ -15,7 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.results import describe_hardware
+from benchmarks.options import Parser
+from benchmarks.output import describe_hardware
 from headway import models, native, ops, params
 from headway.layers import Precision
 from headway.step.update import differentiate
@@ -78,9 +78,9 @@ def median_seconds(steps: dict[str, Callable[[], Any]], repeats: int) -> dict[st
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=4, help=f"rows of {LENGTH} tokens in a step")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser = Parser("experts", __doc__)
+    parser.add_count("--rows", 4, f"rows of {LENGTH} tokens in a step")
+    parser.add_count("--repeats", 7, "timed steps")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
     parser.add_argument("--remat", choices=["none", "selective", "full"], default="none")
     options = parser.parse_args()

@@ -2,90 +2,82 @@
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
 import sys
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import trainers
-from benchmarks.peers import REPOSITORY, peer_python
-from benchmarks.peers.job import Job, Step, count_targets, count_tokens, examples_of
-from benchmarks.results import GIB, Report, Result, describe_hardware, format_report, run_benchmark
-from benchmarks.watch import WARMUP_STEPS, TrainerFailed, Watched, require_same_tokens, watch
-from benchmarks.workload import data_file, fetch_model, first_steps
+from benchmarks.options import Parser
+from benchmarks.output import GIB, describe_hardware, run_benchmark
+from benchmarks.peers import peer_python, run_module
+from benchmarks.peers.job import Step, count_targets, count_tokens, examples_of
+from benchmarks.results import Report, Result, format_report
+from benchmarks.watch import WARMUP_STEPS, TrainerFailed, Watched
+from benchmarks.workload import Workload, describe_data, open_workload
 from headway import hub
-from headway.errors import HeadwayError, tell
+from headway.errors import tell
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMED_STEPS = 8
 TIMED_STEPS_EMULATED = 2  # Without bfloat16 instructions, a peer's bfloat16 step takes three times as long.
 
 
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.finetune", description=__doc__)
-    parser.add_argument("--data", help="chat data; default: generated word problems")
-    parser.add_argument("--model", default=MODEL, help="a Hub id or a folder; default: %(default)s")
-    parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument(
+    parser = Parser("finetune", __doc__)
+    parser.add_model()
+    parser.add_precision()
+    parser.add_data()
+    parser.add_length()
+    parser.add_count(
         "--steps",
-        type=int,
-        help=f"timed steps; default: {TIMED_STEPS}, or {TIMED_STEPS_EMULATED} where bfloat16 is emulated",
+        None,
+        f"timed steps; default: {TIMED_STEPS}, or {TIMED_STEPS_EMULATED} where bfloat16 is emulated",
     )
     parser.add_argument(
         "--only",
         nargs="+",
         choices=trainers.NAMES,
         default=trainers.DEFAULT_NAMES,
-        help="the trainers to run; default: all but trl-compiled, which compiles for minutes",
+        help="the trainers to run; default: all but trl-compiled and maxtext",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON, with every step's figures")
-    arguments = parser.parse_args(words)
-    if arguments.steps is not None and arguments.steps < 1:
-        parser.error("--steps must be 1 or more")
-    return arguments
+    parser.add_argument("--int8", action="store_true", help="run Headway in int8 too")
+    parser.add_scoring()
+    parser.add_settings()
+    parser.add_json()
+    return parser.parse_args(words)
 
 
 def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
-    source, model = fetch_model(arguments.model)
-    file = data_file(arguments.data, scratch)
-
-    rates = gemm_rates(arguments.precision)
+    rates = first_gemm_rates(arguments.precision)
     has_bfloat16 = rates.get("torch bfloat16", 0) > rates["torch float32"]
     is_emulated = arguments.precision == "bfloat16" and not has_bfloat16
     timed = arguments.steps or (TIMED_STEPS_EMULATED if is_emulated else TIMED_STEPS)
-    *steps, held_out = first_steps(file, source, WARMUP_STEPS + timed + 1)
-    (scratch / "steps.json").write_text(json.dumps(steps))
-    (scratch / "held-out.json").write_text(json.dumps([held_out]))
-    flops = flops_per_token(source, steps[WARMUP_STEPS:])
+    shape = WARMUP_STEPS + timed, arguments.rows, arguments.length
+    work = open_workload(arguments.model, arguments.data, *shape, scratch)
+    flops = flops_per_token(work.source, work.steps[WARMUP_STEPS:])
 
+    entries = trainers.line_up(arguments.only, arguments.precision, has_bfloat16)
     runs: dict[tuple[str, str], Watched] = {}
-    folders, failures = [source.folder.resolve()], []
-    for name, precision in trainers.line_up(arguments.only, arguments.precision, has_bfloat16):
+    failures = []
+    for name, precision in entries + [(trainers.HEADWAY, "int8")] * arguments.int8:
         tell(f"Running {name} in {precision}.")
         out = scratch / f"{name}-{precision}"
-        if name == trainers.HEADWAY:
-            command, environment = trainers.launch_headway(model, file, precision, len(steps), out)
-        else:
-            job = Job(str(folders[0]), precision, str(scratch / "steps.json"), str(out))
-            command, environment = trainers.launch_peer(name, job)
         try:
-            run = watch(command, out, environment)
-            require_same_tokens(run, steps)
+            if name == trainers.HEADWAY:
+                run = trainers.run_headway(work, precision, out, dict(arguments.set))
+            else:
+                run = trainers.run_peer(trainers.PEERS[name], work, precision, out)
         except TrainerFailed as failure:
             tell(f"{name} failed. {failure}")
             failures.append(f"{name} ({precision})")
             continue
-        tell(f"  {run.tokens_per_second:,.0f} tokens a second")
+        tell(f"  {run.tokens_per_second:,.1f} tokens a second")
         shutil.rmtree(out / "checkpoints", ignore_errors=True)
         runs[name, precision] = run
-        folders.append(out / "model")
 
-    tell("Scoring the trained models.")
-    before, *losses = run_module(peer_python(), "benchmarks.peers.score", scratch / "held-out.json", *folders)
+    losses = score(work, scratch) if arguments.scoring else {}
     # A shared machine's speed drifts, and the higher rate gives the lower shares.
     rates = {name: max(rate, rates[name]) for name, rate in gemm_rates(arguments.precision).items()}
     results = [
@@ -96,21 +88,31 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
             gemm_share=run.tokens_per_second * flops / max(rates.values()),
             peak_gib=run.peak_bytes / GIB,
             first_step_seconds=run.first_step_seconds,
-            loss=loss,
+            loss=losses.get(f"{name}-{precision}"),
             steps=run.steps,
         )
-        for ((name, precision), run), loss in zip(runs.items(), losses, strict=True)
+        for (name, precision), run in runs.items()
     ]
     return Report(
         model=arguments.model,
-        data=Path(arguments.data).name if arguments.data else "generated word problems",
+        data=describe_data(arguments.data),
         hardware=describe_hardware() + ("; bfloat16 is emulated" if is_emulated else ""),
         gemm_gflops={name: rate / 1e9 for name, rate in rates.items()},
         timed_steps=timed,
-        loss_before=before,
+        loss_before=losses.get("before"),
         results=results,
         failures=failures,
     )
+
+
+def score(work: Workload, scratch: Path) -> dict[str, float]:
+    """The held-out loss "before", and of the model that each run saved, by the name of the run's folder."""
+    tell("Scoring the trained models.")
+    saved = {path.parents[1].name: path.parent for path in scratch.glob("*/model/config.json")}
+    folders, examples = {"before": work.source.folder.resolve(), **saved}, scratch / "held-out.json"
+    examples.write_text(json.dumps([work.held_out]))
+    losses = run_module(peer_python(), "benchmarks.peers.score", examples, *folders.values())
+    return dict(zip(folders, losses, strict=True))
 
 
 def flops_per_token(source: hub.Source, steps: list[Step]) -> float:
@@ -132,14 +134,7 @@ def gemm_rates(precision: str) -> dict[str, float]:
     }
 
 
-def run_module(python: Path, module: str, *arguments: str | Path) -> Any:
-    """The JSON that it prints."""
-    environment = {**os.environ, **trainers.TUNED_MALLOC}
-    command = [python, "-m", module, *arguments]
-    done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise HeadwayError(f"{module} failed: {done.stderr[-2000:]}")
-    return json.loads(done.stdout)
+first_gemm_rates = cache(gemm_rates)
 
 
 def main(words: list[str] | None = None) -> int:

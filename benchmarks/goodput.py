@@ -1,16 +1,14 @@
 """What recording costs, and how long a million steps take to analyse: `python -m benchmarks.goodput`."""
 
 import json
-import os
 import random
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 from cyclopts import run
 
+from benchmarks.output import scratch_folder
+from benchmarks.watch import time_command
 from headway import goodput
 
 STARTS = 10
@@ -59,10 +57,8 @@ def write_run(folder: Path, steps: int, starts: int = STARTS) -> tuple[Path, flo
     return path, now
 
 
-def time_command(folder: Path, steps: int) -> float:
-    clock = time.perf_counter()
-    printed = subprocess.check_output([sys.executable, "-m", "headway", "goodput", folder, "--json"])
-    seconds = time.perf_counter() - clock
+def time_goodput(folder: Path, steps: int, repeats: int = 1) -> float:
+    seconds, printed = time_command("goodput", folder, "--json", repeats=repeats)
     assert json.loads(printed)["steps_kept"] == steps
     return seconds
 
@@ -75,23 +71,21 @@ def time_call(folder: Path) -> float:
 
 def main(steps: int = 1_000_000) -> None:
     """Time the recorder, then `headway goodput` as a whole command. Repeated queries give the median of five."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        os.environ["HEADWAY_CACHE"] = str(folder / "cache")
+    with scratch_folder() as folder:
         print(
             "An event: {:.1f} µs of wall clock, {:.1f} µs of CPU".format(*time_recording(folder / "recorded"))
         )
         write_run(folder / "short", 200, starts=1)
-        print(f"200 steps: {sorted(time_command(folder / 'short', 200) for _ in range(5))[2]:.2f} s")
+        print(f"200 steps: {time_goodput(folder / 'short', 200, repeats=5):.2f} s")
         path, now = write_run(run_folder := folder / "long", steps)
         size = sum(file.stat().st_size for file in path.parent.iterdir())
         print(
-            f"{steps:,} steps in {STARTS} starts, {size / 1e6:,.0f} MB: {time_command(run_folder, steps):.2f} s"
+            f"{steps:,} steps in {STARTS} starts, {size / 1e6:,.0f} MB: {time_goodput(run_folder, steps):.2f} s"
         )
         again = []
         for _ in range(5):
             now = append_steps(path, now, range(steps + 1, (steps := steps + 50) + 1), random.Random(steps))
-            again.append(time_command(run_folder, steps))
+            again.append(time_goodput(run_folder, steps))
         print(f"Again, after 50 more steps: {sorted(again)[2]:.2f} s")
         print(f"Again, from Python: {sorted(time_call(run_folder) for _ in range(5))[2]:.2f} s")
 

@@ -3,19 +3,17 @@
 Each run trains a model from random weights for two steps, saves a checkpoint and exports.
 """
 
-import argparse
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from benchmarks.watch import watch
+from benchmarks.options import Parser
+from benchmarks.output import GIB, print_headings, print_row, scratch_folder
+from benchmarks.watch import HEADWAY_COMMAND, set_flags, watch
 from tests import runs, tiny
 
-GIB = 2**30
 TOLERANCE = 0.15
-HEADWAY = (sys.executable, "-m", "headway")
 
 
 def llama(width: int, layers: int, vocabulary: int, **more: object) -> dict[str, object]:
@@ -56,33 +54,27 @@ def measure(name: str, folder: Path) -> tuple[float, float]:
         "train.remat": remat,
         "train.microbatches": microbatches,
     }
-    sets = [f"--set={key}={value}" for key, value in settings.items()]
-    plan = subprocess.run([*HEADWAY, "plan", "--json", *sets], capture_output=True, check=True)
-    train = [*HEADWAY, "train", "--data", folder / "chats.jsonl", "--out", folder / name, *sets]
-    real = watch(train, folder / name, {"HEADWAY_CACHE": str(folder / "cache")}).peak_bytes
+    sets = set_flags(settings)
+    plan = subprocess.run([*HEADWAY_COMMAND, "plan", "--json", *sets], capture_output=True, check=True)
+    train = [*HEADWAY_COMMAND, "train", "--data", folder / "chats.jsonl", "--out", folder / name, *sets]
+    real = watch(train, folder / name, {}).peak_bytes
     return json.loads(plan.stdout)["layouts"][0]["memory_gib"], real / GIB
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
+    parser = Parser("memory", __doc__)
     parser.add_argument("runs", nargs="*", help=f"some of {', '.join(RUNS)}")
     errors = []
-    print(
-        "| Run | Batch | Remat | Microbatches | Predicted GiB | Real GiB | Error |\n|---|---|---|--:|--:|--:|--:|"
-    )
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+    print_headings("Run", "Batch", "Remat", "Microbatches", "Predicted GiB", "Real GiB", "Error")
+    with scratch_folder() as folder:
         tiny.write_llama(folder / "tokenizer", weights=False)
         runs.write_chats(folder / "chats.jsonl", count=1500)
         for name in parser.parse_args().runs or RUNS:
             predicted, real = measure(name, folder)
             errors.append(predicted / real - 1)
             _, rows, length, remat, microbatches = RUNS[name]
-            print(
-                f"| {name} | {rows} x {length:,} | {remat} | {microbatches} | {predicted:.2f} | {real:.2f} "
-                f"| {errors[-1]:+.0%} |",
-                flush=True,
-            )
+            figures = f"{predicted:.2f}", f"{real:.2f}", f"{errors[-1]:+.0%}"
+            print_row(name, f"{rows} x {length:,}", remat, microbatches, *figures)
     sys.exit(max(map(abs, errors)) > TOLERANCE)
 
 

@@ -26,7 +26,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import gemm
-from benchmarks.trainers import TUNED_MALLOC
+from benchmarks.options import PRECISIONS, Parser
+from benchmarks.output import print_headings, print_row
+from benchmarks.peers import TUNED_MALLOC
 from headway import native, ops
 
 ROWS, LENGTH = 2, 1024
@@ -199,19 +201,9 @@ def long_row(length: int, dtype: str, instructions: str | None) -> tuple[float, 
     return min(times), case.flops, added
 
 
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(*names: str) -> None:
-    print()
-    print_row(*names)
-    print("|---|" + "--:|" * (len(names) - 1))
-
-
 def compare(options: argparse.Namespace, rate: float, bytes_a_second: float) -> None:
     peers = [] if options.without_torch else ["PyTorch", "Compiled"]
-    print_header("Op, ms", "Native", "XLA", *peers, "Lead", "Of the limit")
+    print_headings("Op, ms", "Native", "XLA", *peers, "Lead", "Of the limit")
     own: dict[str, float] = {}
     for cases in (products, streams):
         for name, case in cases(options.dtype):
@@ -233,11 +225,11 @@ def compare(options: argparse.Namespace, rate: float, bytes_a_second: float) -> 
     for name, seconds in own.items():
         if name.startswith("int8_") and (wide := own.get(name.removeprefix("int8_"))):
             print(f"\n{name}: {wide / seconds:.2f} times as fast as {options.dtype}", end="")
-    print()
+    print("\n")
 
 
 def time_long_rows(options: argparse.Namespace, rate: float) -> None:
-    print_header("Attention on one example of", "ms", "Of the limit", "Added memory, MiB", "KiB a token")
+    print_headings("Attention on one example of", "ms", "Of the limit", "Added memory, MiB", "KiB a token")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for length in LONG_ROWS:
             seconds, flops, added = pool.submit(
@@ -248,8 +240,8 @@ def time_long_rows(options: argparse.Namespace, rate: float) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser = Parser("ops", __doc__)
+    parser.add_argument("--dtype", choices=PRECISIONS, default="bfloat16")
     parser.add_argument("--instructions", choices=native.instruction_sets())
     parser.add_argument("--only", default="", help='a pattern for the names of ops, or "long" for long rows')
     parser.add_argument("--seconds", type=float, default=0.3, help="for each contender in each op")
@@ -268,7 +260,7 @@ def main() -> None:
     with native.forced(instructions=options.instructions):
         print(f"{options.dtype}, {native.instruction_set()}, JAX {jax.__version__}")
         print(
-            f"The limits: {rate / 1e9:.0f} GFLOP/s in a GEMM, and {bytes_a_second / 1e9:.0f} GB/s of memory."
+            f"The limits: {rate / 1e9:.0f} GFLOP/s in a GEMM, and {bytes_a_second / 1e9:.0f} GB/s of memory.\n"
         )
         compare(options, rate, bytes_a_second)
     if re.search(options.only, "long") and sys.platform == "linux":

@@ -6,16 +6,17 @@ The exit status is 1 unless each ends within 1% of bfloat16. Tokens are bytes, s
 8-bit products are, do nearly all of the work.
 """
 
-import argparse
 import json
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
+from benchmarks.options import Parser
+from benchmarks.output import scratch_folder, table
+from benchmarks.watch import read_metrics
 from headway import cli
 
 RECIPES = {
@@ -43,26 +44,25 @@ TOLERANCE = 0.01
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = Parser("precision", __doc__)
     parser.add_argument("--data", type=Path, required=True, help="a text file in UTF-8")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_count("--steps", 300, "of each run")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     text = arguments.data.read_text(encoding="utf-8-sig")
     length = [f"train.steps={arguments.steps}", f"train.eval_every={arguments.steps}"]
     losses: list[float] = []
-    rows = ["| Precision | Evaluation loss | From bfloat16 | Median step |", "|---|---|---|---|"]
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+    rows = [("Precision", "Evaluation loss", "From bfloat16", "Median step")]
+    with scratch_folder() as folder:
         write_inputs(folder, text)
         for number, (name, recipe) in enumerate(RECIPES.items()):
             steps = train(folder, f"run{number}", [*recipe, *length, f"train.seed={arguments.seed}"])
             losses.append(steps[-1]["eval_loss"])
             seconds = statistics.median(step["seconds"] for step in steps)
             rows.append(
-                f"| {name} | {losses[-1]:.4f} | {losses[-1] / losses[0] - 1:+.2%} | {seconds * 1e3:.0f} ms |"
+                (name, f"{losses[-1]:.4f}", f"{losses[-1] / losses[0] - 1:+.2%}", f"{seconds * 1e3:.0f} ms")
             )
-    print("\n".join(rows))
+    print("\n".join(table(rows)))
     return int(any(abs(loss / losses[0] - 1) > TOLERANCE for loss in losses))
 
 
@@ -89,7 +89,7 @@ def train(folder: Path, name: str, settings: list[str]) -> list[dict[str, float]
     settings = [*SETTINGS, f"data.eval={folder / 'eval.txt'}", *settings]
     if status := cli.run(["train", *places, *(f"--set={setting}" for setting in settings)]):
         sys.exit(status)
-    return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
+    return read_metrics(folder / name)
 
 
 if __name__ == "__main__":

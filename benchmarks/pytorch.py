@@ -16,8 +16,10 @@ import time
 from multiprocessing.connection import Connection
 from pydoc_data.topics import topics
 
-from benchmarks.results import describe_hardware
-from benchmarks.trainers import TUNED_MALLOC
+from benchmarks.options import SMOL_135M, Parser
+from benchmarks.output import GIB, describe_hardware, print_headings, print_row
+from benchmarks.peers import TUNED_MALLOC
+from benchmarks.watch import high_water
 
 SIDES = ("Unpatched", "Patched")
 LARGEST_LOSS_GAP = 0.01
@@ -48,9 +50,7 @@ def train(options: argparse.Namespace, patched: bool, turns: Connection) -> None
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
-            30 if sys.platform == "darwin" else 20
-        )
+        peak = high_water(resource.getrusage(resource.RUSAGE_SELF)) / GIB
         turns.send((time.perf_counter() - start, loss.item(), peak))
 
 
@@ -74,12 +74,12 @@ def measure(options: argparse.Namespace) -> dict[str, list[tuple[float, float, f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precision", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--rows", type=int, default=2)
-    parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=5, help="timed, after one to warm up")
+    parser = Parser("pytorch", __doc__)
+    parser.add_argument("--model", default=SMOL_135M, help="a Hub id or a folder; default: %(default)s")
+    parser.add_precision()
+    parser.add_count("--rows", 2, "rows in a step")
+    parser.add_count("--length", 512, "tokens in a row")
+    parser.add_count("--steps", 5, "timed steps, after one to warm up")
     parser.add_argument("--plain-malloc", action="store_true", help="leave glibc's allocator as it comes")
     options = parser.parse_args()
 
@@ -87,13 +87,13 @@ def main() -> None:
     print(
         f"{options.model}, {options.precision}, {options.rows} x {options.length} tokens; {describe_hardware()}\n"
     )
-    print("| Model | Tokens/s, median step | Peak GiB | Loss at each step |\n|---|--:|--:|---|")
+    print_headings("Model", "Tokens/s, median step", "Peak GiB", "Loss at each step")
     for side in SIDES:
         seconds, own_losses, peaks = zip(*steps[side], strict=True)
         speeds.append(options.rows * options.length / statistics.median(seconds[1:]))
         losses.append(own_losses)
-        print(
-            f"| {side} | {speeds[-1]:.0f} | {peaks[-1]:.1f} | {' '.join(f'{each:.4f}' for each in own_losses)} |"
+        print_row(
+            side, f"{speeds[-1]:.0f}", f"{peaks[-1]:.1f}", " ".join(f"{each:.4f}" for each in own_losses)
         )
     gaps = [abs(ours / theirs - 1) for theirs, ours in zip(*losses, strict=True)]
     print(

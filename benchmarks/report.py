@@ -1,17 +1,14 @@
 """The report and the status of a million steps: `python -m benchmarks.report`."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from cyclopts import run
 
-from benchmarks.goodput import write_run
+from benchmarks.goodput import STARTS, write_run
+from benchmarks.output import scratch_folder
+from benchmarks.watch import time_command
 
 LINE = (
     '{"step": %d, "loss": %r, "learning_rate": 0.0003, "grad_norm": %r, "target_tokens": 65000, '
@@ -31,30 +28,21 @@ def write_metrics(file: Path, steps: int) -> None:
         lines.writelines(LINE % row for row in zip(*(column.tolist() for column in columns), strict=True))
 
 
-def time_command(*arguments: object) -> float:
-    clock = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "headway", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL
-    )
-    return time.perf_counter() - clock
+def write_whole_run(folder: Path, steps: int, starts: int = STARTS) -> None:
+    write_run(folder, steps, starts)
+    write_metrics(folder / "metrics.jsonl", steps)
+    (folder / "run.json").write_text(json.dumps({"settings": {"train": {"steps": steps}}, "steps": steps}))
 
 
 def main(steps: int = 1_000_000, keep: Path | None = None) -> None:
     """Time both as whole commands. `keep` is where to leave the page."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name) / "run"
-        os.environ["HEADWAY_CACHE"] = str(Path(name) / "cache")
-        write_run(folder, steps)
-        write_metrics(folder / "metrics.jsonl", steps)
-        settings = {"train": {"steps": steps}}
-        (folder / "run.json").write_text(json.dumps({"settings": settings, "steps": steps}))
+    with scratch_folder() as scratch:
+        write_whole_run(folder := scratch / "run", steps)
         page = keep or folder / "report.html"
-        first, again = (time_command("report", folder, "--to", page) for _ in range(2))
+        first, again = (time_command("report", folder, "--to", page)[0] for _ in range(2))
         assert f",{SPIKE},".encode() in page.read_bytes(), "the spike was lost"
         print(f"report: {page.stat().st_size / 1e6:.2f} MB, in {first:.1f} s, and again in {again:.1f} s")
-        print(
-            f"status: {sorted(time_command('status', folder) for _ in range(9))[4]:.2f} s, the median of nine"
-        )
+        print(f"status: {time_command('status', folder, repeats=9)[0]:.2f} s, the median of nine")
 
 
 if __name__ == "__main__":

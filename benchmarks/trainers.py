@@ -1,63 +1,66 @@
-"""The trainers in the benchmark, and the command that starts each."""
+"""The trainers in the benchmarks, and how each is run on a workload."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from benchmarks.peers import peer_python
-from benchmarks.peers.job import CLIP_NORM, LEARNING_RATE, ROW_LENGTH, ROWS, Job
+from benchmarks.peers import OFFLINE, TUNED_MALLOC, peer_python
+from benchmarks.peers.job import CLIP_NORM, LEARNING_RATE, Job, count_tokens, examples_of
+from benchmarks.watch import HEADWAY_COMMAND, TrainerFailed, Watched, set_flags, watch
+from benchmarks.workload import Workload
 
-HEADWAY, TUNED = "headway", "trl-tuned"
-
-# glibc then keeps freed memory, in huge pages, instead of faulting it in again at every step.
-TUNED_MALLOC = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
+HEADWAY, TUNED, LOOP, COMPILED, MAXTEXT = "headway", "trl-tuned", "torch-loop", "trl-compiled", "maxtext"
 # Shapes differ from batch to batch, and must not be compiled anew in a timed step.
 COMPILE_ONCE = {"ACCELERATE_DYNAMO_USE_DYNAMIC": "true"}
 
-# A peer's module and arguments, and its environment.
+
+class Peer(NamedTuple):
+    arguments: Sequence[str]
+    """Its module in `benchmarks.peers`, and that module's arguments."""
+    environment: Mapping[str, str] = TUNED_MALLOC
+    packages: tuple[str, int] = ("peers", 11)
+    """The arguments of `peer_python`."""
+
+
 PEERS = {
-    TUNED: (["benchmarks.peers.trl_trainer", "tuned"], TUNED_MALLOC),
-    "trl-defaults": (["benchmarks.peers.trl_trainer", "defaults"], {}),
-    "torch-loop": (["benchmarks.peers.torch_loop"], TUNED_MALLOC),
-    "trl-compiled": (["benchmarks.peers.trl_trainer", "compiled"], TUNED_MALLOC | COMPILE_ONCE),
+    TUNED: Peer(["trl_trainer", "tuned"]),
+    "trl-defaults": Peer(["trl_trainer", "defaults"], {}),
+    LOOP: Peer(["torch_loop"]),
+    COMPILED: Peer(["trl_trainer", "compiled"], TUNED_MALLOC | COMPILE_ONCE),
+    MAXTEXT: Peer(["maxtext_trainer"], packages=("maxtext", 12)),
 }
 NAMES = [HEADWAY, *PEERS]
-DEFAULT_NAMES = [name for name in NAMES if name != "trl-compiled"]
-
-Launch = tuple[Sequence[str | Path], dict[str, str]]
+DEFAULT_NAMES = [name for name in NAMES if name not in (COMPILED, MAXTEXT)]
 
 
 def line_up(names: Sequence[str], precision: str, has_bfloat16: bool) -> list[tuple[str, str]]:
     """Each trainer with its precision. Where bfloat16 is emulated, the best of both sides also run without it."""
     entries = [(name, precision) for name in NAMES if name in names]
     if precision == "bfloat16" and not has_bfloat16:
-        entries += [(name, "float32") for name in (HEADWAY, TUNED, "trl-compiled") if name in names]
+        entries += [(name, "float32") for name in (HEADWAY, TUNED, COMPILED) if name in names]
     return entries
 
 
-def launch_peer(name: str, job: Job) -> Launch:
-    return launch_module(*PEERS[name], job)
+def run_peer(peer: Peer, work: Workload, precision: str, out: Path, **more: Any) -> Watched:
+    steps = str(work.steps_file)
+    job = Job(str(work.source.folder.resolve()), precision, steps, str(out), length=work.length, **more)
+    module, *arguments = peer.arguments
+    command = [peer_python(*peer.packages), "-m", f"benchmarks.peers.{module}", *arguments, job.to_json()]
+    return _on_same_tokens(watch(command, out, {**OFFLINE, **peer.environment}), work)
 
 
-def launch_module(arguments: Sequence[str], environment: Mapping[str, str], job: Job) -> Launch:
-    return [peer_python(), "-m", *arguments, job.to_json()], {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        **environment,
-    }
-
-
-def launch_headway(
-    model: str, data: str, precision: str, steps: int, out: Path, more: Mapping[str, object] | None = None
-) -> Launch:
+def run_headway(
+    work: Workload,
+    precision: str,
+    out: Path,
+    more: Mapping[str, object] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Watched:
+    """From an empty cache, unless the environment names one."""
     settings = {
-        "train.steps": steps,
-        "train.batch_size": ROWS,
-        "data.seq_len": ROW_LENGTH,
+        "train.steps": len(work.steps),
+        "train.batch_size": work.rows,
+        "data.seq_len": work.length,
         "precision.compute": precision,
         "optimizer.learning_rate": LEARNING_RATE,
         "optimizer.schedule": "constant",
@@ -65,11 +68,18 @@ def launch_headway(
         "export.dtype": "float32",  # As the peers save theirs: bfloat16 would round a few small updates away.
         **(more or {}),
     }
-    cold_cache = out.with_name(out.name + "-cache")
-    command = [sys.executable, "-m", "headway", *train_arguments(model, data, out, settings)]
-    return command, {"HEADWAY_CACHE": str(cold_cache)}
+    places = ["--model", work.model, "--data", work.file, "--out", out]
+    cache = {"HEADWAY_CACHE": f"{out}-cache"}
+    run = watch(
+        [*HEADWAY_COMMAND, "train", *places, *set_flags(settings)], out, {**cache, **(environment or {})}
+    )
+    return _on_same_tokens(run, work)
 
 
-def train_arguments(model: str, data: str, out: Path, settings: Mapping[str, object]) -> list[str]:
-    sets = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-    return ["train", "--model", model, "--data", data, "--out", str(out), *sets]
+def _on_same_tokens(run: Watched, work: Workload) -> Watched:
+    trained, given = sum(step["tokens"] for step in run.steps), count_tokens(examples_of(work.steps))
+    if (len(run.steps), trained) != (len(work.steps), given):
+        raise TrainerFailed(
+            f"It trained on {trained:,} tokens in {len(run.steps)} steps, not on {given:,} in {len(work.steps)}."
+        )
+    return run

@@ -9,21 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import trainers
-from benchmarks.peers.job import DPO_BETA, MICROBATCHES, ROW_LENGTH, ROWS, Job
-from benchmarks.results import GIB, describe_hardware, run_benchmark, table
-from benchmarks.watch import (
-    WARMUP_STEPS,
-    TrainerFailed,
-    Watched,
-    require_same_tokens,
-    tokens_per_second,
-    watch,
-)
-from benchmarks.workload import data_file, fetch_model, first_steps
+from benchmarks.options import SMOL_135M, SMOL_360M, Parser
+from benchmarks.output import GIB, describe_hardware, run_benchmark, table
+from benchmarks.peers.job import DPO_BETA, MICROBATCHES, ROW_LENGTH
+from benchmarks.watch import WARMUP_STEPS, TrainerFailed, Watched, read_events, tokens_per_second
+from benchmarks.workload import describe_data, fetch_model, open_workload
 from headway.errors import tell
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-MODELS = {"lora": LARGE, "dpo": SMALL, "distillation": SMALL}
+MODELS = {"lora": SMOL_360M, "dpo": SMOL_135M, "distillation": SMOL_135M}
 # How far the two trainers' first loss and gradient norm may lie apart.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 HEADINGS = ("Recipe", "Trainer", "Tokens/s", "Peak GiB", "First step", "Its loss", "Its gradient norm")
@@ -61,27 +54,19 @@ class Report:
 
 
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
+    parser = Parser("tuning", __doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), help="the recipes to run")
-    parser.add_argument(
-        "--data", help="chat data for LoRA and distillation; default: generated word problems"
-    )
+    parser.add_data()
     parser.add_argument("--pairs", help="preference pairs for DPO; default: generated word problems")
-    parser.add_argument("--model", help=f"the model to train; default: {LARGE} for LoRA, else {SMALL}")
-    parser.add_argument("--teacher", default=LARGE, help="default: %(default)s")
-    parser.add_argument("--precision", choices=TOLERANCES, default="bfloat16")
-    counts = {
-        "steps": (4, "timed steps"),
-        "rows": (ROWS, f"rows of {ROW_LENGTH:,} tokens in a step"),
-        "microbatches": (MICROBATCHES, "TRL's groups of like length in a step"),
-    }
-    for name, (default, meaning) in counts.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"{meaning}; default: {default}")
-    parser.add_argument("--json", action="store_true", help="print JSON, with every step's figures")
-    arguments = parser.parse_args(words)
-    for name in (name for name in counts if getattr(arguments, name) < 1):
-        parser.error(f"--{name} must be 1 or more")
-    return arguments
+    parser.add_argument(
+        "--model", help=f"the model to train; default: {SMOL_360M} for LoRA, else {SMOL_135M}"
+    )
+    parser.add_argument("--teacher", default=SMOL_360M, help="default: %(default)s")
+    parser.add_precision()
+    parser.add_count("--steps", 4, "timed steps")
+    parser.add_count("--microbatches", MICROBATCHES, "TRL's groups of like length in a step")
+    parser.add_json()
+    return parser.parse_args(words)
 
 
 def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
@@ -105,25 +90,19 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
 def compare(recipe: str, arguments: argparse.Namespace, scratch: Path) -> Comparison:
     name, is_dpo = arguments.model or MODELS[recipe], recipe == "dpo"
     given = arguments.pairs if is_dpo else arguments.data
-    (source, model), file = fetch_model(name), data_file(given, scratch, is_dpo)
+    work = open_workload(
+        name, given, WARMUP_STEPS + arguments.steps, arguments.rows, ROW_LENGTH, scratch, is_dpo
+    )
     teacher = None
     if recipe == "distillation":
-        teacher = str(fetch_model(arguments.teacher)[0].folder.resolve())
+        teacher = str(fetch_model(arguments.teacher, scratch)[0].folder.resolve())
         name += f", taught by {arguments.teacher},"
-    steps = first_steps(file, source, WARMUP_STEPS + arguments.steps, arguments.rows, is_dpo)
-    (scratch / "steps.json").write_text(json.dumps(steps))
 
-    def run(trainer: str, launch: trainers.Launch) -> Watched:
-        tell(f"Running {recipe} with {trainer}.")
-        watched = watch(launch[0], scratch / trainer, launch[1])
-        require_same_tokens(watched, steps)
-        return watched
-
-    out = scratch / trainers.TUNED
-    folder, steps_file = str(source.folder.resolve()), str(scratch / "steps.json")
-    job = Job(folder, arguments.precision, steps_file, str(out), teacher, arguments.microbatches)
-    module = ["benchmarks.peers.trl_tuning", recipe]
-    watched = run(trainers.TUNED, trainers.launch_module(module, trainers.TUNED_MALLOC, job))
+    tell(f"Running {recipe} with {trainers.TUNED}.")
+    out, peer = scratch / trainers.TUNED, trainers.Peer(["trl_tuning", recipe])
+    watched = trainers.run_peer(
+        peer, work, arguments.precision, out, teacher=teacher, microbatches=arguments.microbatches
+    )
     theirs = measure(watched, **json.loads((out / "summary.json").read_text()))
 
     settings = {
@@ -131,24 +110,16 @@ def compare(recipe: str, arguments: argparse.Namespace, scratch: Path) -> Compar
         "lora": {"lora.adapter": out / "first-adapter"},
         "dpo": {"train.objective": "dpo", "dpo.beta": DPO_BETA},
         "distillation": {"distill.teacher": teacher, "distill.weight": 1.0, "distill.temperature": 1.0},
-    }[recipe] | {"train.batch_size": arguments.rows}
+    }[recipe]
+    tell(f"Running {recipe} with {trainers.HEADWAY}.")
     out = scratch / trainers.HEADWAY
-    watched = run(
-        trainers.HEADWAY, trainers.launch_headway(model, file, arguments.precision, len(steps), out, settings)
-    )
-    ours = measure(watched, watched.steps[0], reference_batches(out))
+    watched = trainers.run_headway(work, arguments.precision, out, settings)
+    batches = (event for event in read_events(out) if event["event"] == "reference")
+    reference = [{key: batch[key] for key in ("tokens", "seconds")} for batch in batches]
+    ours = measure(watched, watched.steps[0], reference)
     if is_dpo and min(len(ours.reference), len(theirs.reference)) < 2:
         raise TrainerFailed("The reference's pass had no batch to time after its first. Raise --steps.")
-    return Comparison(
-        recipe, f"{name} on {Path(given).name if given else 'generated word problems'}", ours, theirs
-    )
-
-
-def reference_batches(run: Path) -> Timings:
-    events = (
-        json.loads(line) for file in (run / "events").iterdir() for line in file.read_text().splitlines()
-    )
-    return [{key: it[key] for key in ("tokens", "seconds")} for it in events if it["event"] == "reference"]
+    return Comparison(recipe, f"{name} on {describe_data(given)}", ours, theirs)
 
 
 def measure(run: Watched, first_step: dict[str, float], reference: Timings) -> Side:
@@ -192,9 +163,8 @@ def format_report(report: Report) -> str:
         f"in {each.headway.peak_gib / each.trl.peak_gib:.2f} of its memory."
         for each in report.comparisons
     ]
-    failures = [f"Failed: {failure}" for failure in report.failures]
     lines = [f"Hardware: {report.hardware}", report.method, "", *table([HEADINGS, *rows]), ""]
-    return "\n".join([*lines, *ratios, *failures])
+    return "\n".join([*lines, *ratios])
 
 
 def main(words: list[str] | None = None) -> int:

@@ -1,7 +1,8 @@
-"""Runs a trainer's command, and measures it from outside."""
+"""Runs a command, and measures it from outside."""
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -9,17 +10,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from resource import struct_rusage
+from typing import Any
 
 import psutil
 
 from benchmarks.peers import REPOSITORY
-from benchmarks.peers.job import Step, count_tokens, examples_of
+from headway.errors import HeadwayError
 
+HEADWAY_COMMAND = (sys.executable, "-m", "headway")
 POLL_SECONDS = 0.1
 WARMUP_STEPS = 1
 
 
-class TrainerFailed(Exception):
+class TrainerFailed(HeadwayError):
     pass
 
 
@@ -29,10 +33,30 @@ class Watched:
     """The lines of `metrics.jsonl`."""
     first_step_seconds: float
     peak_bytes: int
+    started: float = 0.0
+    """By the clock that events are stamped with."""
 
     @property
     def tokens_per_second(self) -> float:
         return tokens_per_second(self.steps[WARMUP_STEPS:])
+
+
+def set_flags(settings: Mapping[str, object]) -> list[str]:
+    return [f"--set={key}={value}" for key, value in settings.items()]
+
+
+def time_command(*arguments: object, repeats: int = 1) -> tuple[float, bytes]:
+    """The median seconds of a whole `headway` command, and what it printed."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        printed = subprocess.check_output([*HEADWAY_COMMAND, *map(str, arguments)])
+        times.append(time.perf_counter() - started)
+    return statistics.median(times), printed
+
+
+def read_events(out: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for file in (out / "events").iterdir() for line in file.read_text().splitlines()]
 
 
 def read_metrics(out: Path) -> list[dict[str, float]]:
@@ -48,7 +72,7 @@ def watch(command: Sequence[str | Path], out: Path, environment: Mapping[str, st
     metrics, log = out / "metrics.jsonl", out.with_name(out.name + ".log")
     first_step_seconds, peak_bytes = None, 0
     with log.open("wb") as output:
-        started = time.perf_counter()
+        started, timestamp = time.perf_counter(), time.time()
         process = psutil.Popen(
             command,
             cwd=REPOSITORY,
@@ -72,16 +96,12 @@ def watch(command: Sequence[str | Path], out: Path, environment: Mapping[str, st
         ending = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
         raise TrainerFailed(f"It ended with status {code}. The end of its output:\n{ending}")
     # The kernel's high-water mark catches what falls between two samples, but only for one process.
-    high_water = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Watched(read_metrics(out), first_step_seconds, max(peak_bytes, high_water))
+    return Watched(read_metrics(out), first_step_seconds, max(peak_bytes, high_water(usage)), timestamp)
 
 
-def require_same_tokens(run: Watched, steps: list[Step]) -> None:
-    trained, given = sum(step["tokens"] for step in run.steps), count_tokens(examples_of(steps))
-    if (len(run.steps), trained) != (len(steps), given):
-        raise TrainerFailed(
-            f"It trained on {trained:,} tokens in {len(run.steps)} steps, not on {given:,} in {len(steps)}."
-        )
+def high_water(usage: struct_rusage) -> int:
+    """A process's largest resident memory, in bytes."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def resident_bytes(root: psutil.Process) -> int:

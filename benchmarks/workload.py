@@ -1,18 +1,50 @@
-"""The examples that every trainer gets."""
+"""The model and the examples that every trainer gets."""
 
 import json
 import random
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.job import IGNORED, ROW_LENGTH, ROWS, Row, Step
+from benchmarks.options import SMOL_135M
+from benchmarks.peers import peer_python, run_module
+from benchmarks.peers.job import IGNORED, Row, Step
 from headway import data, hub
 from headway.config.data import DataSettings
-from headway.errors import InputError
+from headway.errors import InputError, tell
 
 GENERATED_EXAMPLES = 7500  # As many as GSM8K, so that tokenizing weighs the same in the first step.
 GOODS = ("apples", "bolts", "candles", "envelopes", "mugs", "notebooks", "tiles", "towels")
+
+
+@dataclass(frozen=True)
+class Workload:
+    source: hub.Source
+    model: str
+    """A name for it that holds in any working folder."""
+    file: str
+    rows: int
+    length: int
+    steps: list[Step]
+    steps_file: Path
+    held_out: Step
+    """The examples of one more step."""
+
+
+def open_workload(
+    model: str, given: str | None, steps: int, rows: int, length: int, scratch: Path, pairs: bool = False
+) -> Workload:
+    (source, name), file = fetch_model(model, scratch), data_file(given, scratch, pairs)
+    settings = DataSettings(train=file, seq_len=length)
+    *taken, held_out = first_steps(settings.of_pairs() if pairs else settings, source, steps + 1, rows)
+    (scratch / "steps.json").write_text(json.dumps(taken))
+    return Workload(source, name, file, rows, length, taken, scratch / "steps.json", held_out)
+
+
+def describe_data(given: str | None) -> str:
+    return Path(given).name if given else "generated word problems"
 
 
 def write_word_problems(path: Path, count: int, pairs: bool = False) -> None:
@@ -42,28 +74,31 @@ def data_file(given: str | None, scratch: Path, pairs: bool = False) -> str:
     return str(data.with_absolute_paths(DataSettings(train=given or scratch / "problems.jsonl")).train)
 
 
-def fetch_model(name: str) -> tuple[hub.Source, str]:
-    """The model with its weights downloaded, and a name for it that holds in any working folder."""
+def fetch_model(name: str, scratch: Path) -> tuple[hub.Source, str]:
+    """The model with its weights, and its name. A config file gets random weights and SmolLM2's tokenizer."""
+    if Path(name).is_file():
+        folder = scratch / Path(name).stem
+        count = run_module(peer_python(), "benchmarks.peers.draw_model", Path(name).resolve(), folder)
+        tell(f"Drew {count:,} random weights for {name}.")
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(hub.resolve(SMOL_135M).folder / file, folder / file)
+        name = str(folder)
     source = hub.resolve(name)
     hub.fetch_weights(source)
     return source, str(source.folder.resolve()) if Path(name).exists() else name
 
 
-def first_steps(
-    file: str, tokenizer: hub.Source, count: int, rows: int = ROWS, pairs: bool = False
-) -> list[Step]:
+def first_steps(settings: DataSettings, tokenizer: hub.Source, count: int, rows: int) -> list[Step]:
     """The examples of the first steps that `headway train` will take on this file, none of them twice."""
-    settings = DataSettings(train=file, seq_len=ROW_LENGTH)
-    settings = settings.of_pairs() if pairs else settings
     training = data.open_training(settings, tokenizer, batch_size=rows, seed=0, tell=lambda _: None)
     # An epoch's last step may be filled from the next epoch.
     if training.steps_for(1) <= count:
         raise InputError(
-            f"{file} is too small: the benchmark needs more than {count} steps of {rows} x {ROW_LENGTH:,} "
+            f"{settings.train} is too small: the benchmark needs more than {count} steps of {rows} x {settings.seq_len:,} "
             "tokens, with the warm-up and the held-out examples. Give more data, or lower --steps."
         )
     steps = [unpack(training.batch(step)) for step in range(count)]
-    return [[_in_pairs(row) for row in step] for step in steps] if pairs else steps
+    return [[_in_pairs(row) for row in step] for step in steps] if settings.pairs else steps
 
 
 def _in_pairs(row: Row) -> Row:

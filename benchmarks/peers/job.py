@@ -31,6 +31,7 @@ class Job:
     """Gets `metrics.jsonl` and `model/`, like a run folder of Headway's."""
     teacher: str | None = None
     microbatches: int = MICROBATCHES
+    length: int = ROW_LENGTH
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

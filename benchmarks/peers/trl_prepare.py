@@ -6,7 +6,7 @@ import tempfile
 import time
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 
@@ -46,5 +46,6 @@ def prepare(file: str, model: str, row_length: int, processes: int) -> dict[str,
 
 
 if __name__ == "__main__":
+    disable_progress_bars()
     file, model, row_length, *processes = sys.argv[1:]
     print(json.dumps([prepare(file, model, int(row_length), int(count)) for count in processes]))

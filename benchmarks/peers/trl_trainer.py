@@ -4,9 +4,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
+from transformers.integrations import moe
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.peers.job import (
@@ -45,6 +47,12 @@ class LogSteps(TrainerCallback):
         self._log.add(sum(next(self._tokens) for _ in range(args.gradient_accumulation_steps)))
 
 
+def multiply_experts_in(dtype: torch.dtype) -> None:
+    """`grouped_mm` is transformers' default for experts and its fastest on a CPU, but autocast passes it by."""
+    multiply = moe._grouped_mm
+    moe._grouped_mm = lambda x, weight, offs: multiply(x, weight.to(dtype), offs)
+
+
 def shared_arguments(job: Job, steps: int) -> dict[str, Any]:
     return {
         "output_dir": job.out,
@@ -68,6 +76,7 @@ def train(variant: str, job: Job) -> None:
     else:
         microbatches = min(job.microbatches, len(examples) // len(steps))
         batches = group_by_length(examples, len(steps), microbatches)
+        multiply_experts_in(getattr(torch, job.precision))
         tuning = {
             "gradient_accumulation_steps": microbatches,
             "gradient_checkpointing": False,
