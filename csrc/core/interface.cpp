@@ -12,7 +12,7 @@ namespace {
 // Multiply product(group, first row, rows) for each group, cut off at `rows`. Returns the rows that they cover.
 template <class MakeProduct>
 Index multiply_groups(const hw_threads* threads, const int32_t* sizes, Index groups, Index rows,
-                      const MakeProduct& product) {
+                      const MakeProduct& product, bool has_few_rows = false) {
   std::vector<Product> products;
   Index first = 0;
   for (Index group = 0; group < groups; ++group) {
@@ -20,7 +20,7 @@ Index multiply_groups(const hw_threads* threads, const int32_t* sizes, Index gro
     products.push_back(product(group, first, count));
     first += count;
   }
-  active_kernels().multiply(threads, products.data(), groups);
+  (has_few_rows ? active_kernels().multiply_few : active_kernels().multiply)(threads, products.data(), groups);
   return first;
 }
 
@@ -121,7 +121,8 @@ const char* hw_linear(const hw_threads* threads, hw_tensor x, hw_tensor weight, 
       const Matrix own = weights.take_rows(group * out.columns, out.columns);
       return Product{in.take_rows(first, rows), own, out.take_rows(first, rows), in.type};
     };
-    zero_from(out, multiply_groups(threads, check.integers(sizes, "g"), check['g'], in.rows, product));
+    const int32_t* const group_sizes = check.integers(sizes, "g");
+    zero_from(out, multiply_groups(threads, group_sizes, check['g'], in.rows, product, in.rows <= kFewRows));
   });
 }
 

@@ -12,6 +12,9 @@ struct Product {
   bool accumulate = false;  // Add to a float32 result.
 };
 
+// With more rows than this, packing the weights pays.
+constexpr Index kFewRows = 16;
+
 // result[m, n] = left[m, k] @ right[n, k].T * row_scales[m] * column_scales[n]. The last may be null.
 struct Int8Product {
   Matrix left, right, result;
@@ -112,6 +115,7 @@ struct Gate {
 
 struct Kernels {
   void (*multiply)(const hw_threads*, const Product* products, Index count);
+  void (*multiply_few)(const hw_threads*, const Product* products, Index count);  // Up to kFewRows rows.
   void (*multiply_int8)(const hw_threads*, const Int8Product&);  // Only where hw_has_int8_product().
   void (*attention)(const hw_threads*, const Attention&);
   void (*attention_gradient)(const hw_threads*, const Attention&, const AttentionGradient&);

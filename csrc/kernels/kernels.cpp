@@ -9,6 +9,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/head_loss.h"
 #include "kernels/multiply.h"
+#include "kernels/multiply_few.h"
 #include "kernels/multiply_int8.h"
 #include "kernels/norm.h"
 #include "kernels/quantize.h"
@@ -19,7 +20,7 @@ namespace headway {
 using namespace HW_TARGET;
 
 extern const Kernels HW_TABLE = {
-    multiply, multiply_int8, attention, attention_gradient, head_loss,
+    multiply, multiply_few, multiply_int8, attention, attention_gradient, head_loss,
     norm, norm_gradient, gated, gated_gradient, rope,
     convolve, convolve_gradient, delta::forward, delta::backward, softmax, softmax_gradient,
     quantize, largest_in_columns, quantize_transposed, to_float8, adamw,

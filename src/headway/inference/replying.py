@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -137,14 +139,18 @@ class Replier:
                 tell(f"Replied to {done:,} of {len(prompts):,} examples.")
         return [Stream(tokens, self._decode, self._stops).reply for tokens in replies]
 
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._model, self._weights(), self._dtype)
+
     def _tokens(self, prompts: Sequence[list[int]], max_tokens: int, sampling: Sampling) -> Iterator[Decoded]:
         tokens = None
         while True:
             # Entered for each token, so that the caller's own code between two tokens runs outside it.
             with jax.set_mesh(self._mesh), true_precision(self._dtype):
                 if tokens is None:
-                    decoder = Decoder(self._model, self._weights(), self._dtype)
-                    tokens = decoder.reply(prompts, max_tokens, self._stops, sampling)
+                    # The copy shares the weights, and has a cache of its own: two streams may be open.
+                    tokens = copy(self._decoder).reply(prompts, max_tokens, self._stops, sampling)
                 decoded = next(tokens, None)
             if decoded is None:
                 return

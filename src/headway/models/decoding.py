@@ -6,8 +6,8 @@ step, and a block's cache is updated in place. Prompts are padded on the left: a
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from headway.layers.block import Stream
 from headway.layers.rope import ShortOrLong
 from headway.layers.scope import Slots
 from headway.models import stack
+from headway.models.decoding_weights import LayerWeights, layer_weights, outer_weights
 from headway.models.model import Model
 from headway.models.sampling import GREEDY, Sampling
 from headway.models.stack import Rows, Shared
@@ -79,20 +80,9 @@ class Decoder:
 
     def __init__(self, model: Model, weights: Weights, dtype: DTypeLike) -> None:
         self._model, self._dtype = model, jnp.dtype(dtype)
-        params = model.params
-        self._outer = {name: weight for name, weight in weights.items() if params[name].layers is None}
-        self._outer[model.head_weight_name] = stack.head(model, weights).weight.astype(dtype)
-        self._layers: dict[int, tuple[Weights, int]] = {}
-        for block, layers in (member for segment in model.segments for member in segment.members()):
-            stacked = stack.stacked_weights(model, weights, layers)
-            matrices = tuple(name for name, param in block.params().items() if param.decays)
-            matrices = tuple(name for name in matrices if hasattr(stacked[name], "astype"))
-            for index, layer in enumerate(layers):
-                if jax.default_backend() == "cpu":
-                    # Here XLA copies a slice before it multiplies by it. Better once than at each step.
-                    self._layers[layer] = _one_layer(stacked, index, matrices, self._dtype), 0
-                else:
-                    self._layers[layer] = stacked, index
+        self._outer = outer_weights(model, weights, self._dtype)
+        self._layers = layer_weights(model, weights, self._dtype)
+        self._blocks = [_compiled(block, model.ropes) for block in model.blocks]
         # Lengths past which earlier tokens turn differently, so that the cache no longer holds.
         scalings = [rope.scaling for rope in model.ropes]
         self._switches = [each.original_length for each in scalings if isinstance(each, ShortOrLong)]
@@ -187,11 +177,10 @@ class Decoder:
             self._model, self._dtype, self._outer, tokens, lengths, (positions, filled[:, span], slots)
         )
         shared: Shared = {}
-        for layer, block in enumerate(self._model.blocks):
-            own, index = self._layers[layer]
+        for layer, block in enumerate(self._blocks):
             given = shared | inputs[layer]
-            x, added, self._states[layer] = _block(
-                block, self._model.ropes, own, index, x, given, angles, rows, self._states[layer]
+            x, added, self._states[layer] = block(
+                self._layers[layer], x, given, angles, rows, self._states[layer]
             )
             shared |= added
         self._offset = span.stop
@@ -224,12 +213,6 @@ Where = tuple[Rows, Rows, Slots]  # The positions, the segments and the slots.
 Angles = list[tuple[Array, Array]]  # For each of the model's ropes.
 
 
-@partial(jax.jit, static_argnames=("matrices", "dtype"))
-def _one_layer(stacked: Weights, index: int, matrices: tuple[str, ...], dtype: DTypeLike) -> Weights:
-    own = jax.tree.map(lambda weight: jax.lax.dynamic_index_in_dim(weight, index), stacked)
-    return {name: weight.astype(dtype) if name in matrices else weight for name, weight in own.items()}
-
-
 @jax.jit
 def _take_rows(state: dict[str, Any], rows: np.ndarray) -> dict[str, Any]:
     return jax.tree.map(lambda array: array[rows], state)
@@ -248,23 +231,26 @@ def _begin(
     return x, own, angles, where
 
 
-@partial(jax.jit, static_argnames=("block", "ropes"), donate_argnames="state")
+@cache
+def _compiled(block: Layer, ropes: tuple[Rope, ...]) -> Callable[..., tuple[Stream, Shared, dict[str, Any]]]:
+    """As a static argument, the block would be hashed at each call."""
+    return jax.jit(partial(_block, block, ropes), donate_argnames="state")
+
+
 def _block(
     block: Layer,
     ropes: tuple[Rope, ...],
-    stacked: Weights,
-    index: int,
+    weights: LayerWeights,
     x: Stream,
     given: Shared,
     angles: Angles,
     where: Where,
     state: dict[str, Any],
 ) -> tuple[Stream, Shared, dict[str, Any]]:
-    own = jax.tree.map(lambda weight: jax.lax.dynamic_index_in_dim(weight, index, keepdims=False), stacked)
     positions, segments, slots = where
     scope = Scope(positions, segments, dict(zip(ropes, angles, strict=True)), slots, dict(state))
     scope.shared |= given
-    x = block(own, x, scope)
+    x = block(weights.own(), x, scope)
     return x, {name: value for name, value in scope.shared.items() if name not in given}, scope.state
 
 
