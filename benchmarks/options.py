@@ -22,11 +22,8 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_model(self) -> None:
-        self.add_argument(
-            "--model",
-            default=SMOL_135M,
-            help="a Hub id, a folder, or a config file to draw weights for; default: %(default)s",
-        )
+        meaning = "a Hub id, a folder, or a config file to draw weights for"
+        self.add_argument("--model", default=SMOL_135M, help=f"{meaning}; default: %(default)s")
 
     def add_precision(self, default: str = "bfloat16") -> None:
         self.add_argument("--precision", choices=PRECISIONS, default=default, help="default: %(default)s")

@@ -164,7 +164,7 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
 
 def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
     figures, failures = [], []
-    for name in dict.fromkeys(arguments.only):
+    for name in (name for name in MEASURES if name in arguments.only):
         (scratch / name).mkdir()
         try:
             for figure in MEASURES[name](arguments, scratch / name):

@@ -94,8 +94,9 @@ def first_steps(settings: DataSettings, tokenizer: hub.Source, count: int, rows:
     # An epoch's last step may be filled from the next epoch.
     if training.steps_for(1) <= count:
         raise InputError(
-            f"{settings.train} is too small: the benchmark needs more than {count} steps of {rows} x {settings.seq_len:,} "
-            "tokens, with the warm-up and the held-out examples. Give more data, or lower --steps."
+            f"{settings.train} is too small: the benchmark needs more than {count} steps of {rows} x "
+            f"{settings.seq_len:,} tokens, with the warm-up and the held-out examples. "
+            "Give more data, or lower --steps."
         )
     steps = [unpack(training.batch(step)) for step in range(count)]
     return [[_in_pairs(row) for row in step] for step in steps] if settings.pairs else steps

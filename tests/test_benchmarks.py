@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import trainers, tuning
+from benchmarks import decoding, profiling, targets, trainers, tuning
+from benchmarks.peers import maxtext_trainer
 from benchmarks.watch import Watched
 from tests import tiny
 
@@ -24,11 +25,64 @@ def test_trainers_with_different_gradients_fail_the_benchmark():
     assert "grad_norm is 2 in Headway and 2.01 in TRL" in failure
 
 
+def test_a_profile_names_kernels_counts_a_loops_ops_once_and_waits_for_other_threads():
+    program = """
+  %ffi_call.1 = (f32[2]{0}, f32[]) custom-call(%a), custom_call_target="headway_linear"
+  %add_fusion.7 = f32[2]{0} fusion(%a), kind=kLoop
+  ROOT %while.2 = (s32[], f32[2]{0}) while(%tuple), condition=%c, body=%b
+"""
+    events = [(0, 20, "while.2"), (0, 3, "ffi_call.1"), (2.5, 3, "end: ffi_call.1"), (10, 14, "ffi_call.1")]
+    events += [(3, 4, "add_fusion.7"), (7, 8, "end: add_fusion.7"), (0, 21, "ThunkExecutor::Execute")]
+    assert profiling.seconds_by_op(events, profiling.name_ops(program)) == {"linear": 7, "XLA: add": 5}
+
+
+def test_maxtext_is_given_each_examples_own_targets():
+    row = [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, {"input_ids": [8, 9], "labels": [-100, 9]}]
+    batch = {name: rows[0].tolist() for name, rows in maxtext_trainer.pack([row], 6).items()}
+    assert batch["inputs_position"] == [0, 1, 2, 0, 1, 0]
+    assert batch["inputs_segmentation"] == [1, 1, 1, 2, 2, 0]
+    assert (batch["targets"], batch["targets_segmentation"]) == ([0, 7, 0, 9, 0, 0], [0, 1, 0, 2, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("precision", "lead", "fails"),
+    [("float32", 1e-4, True), ("bfloat16", 0.125, False), ("bfloat16", 2, True)],
+)
+def test_other_tokens_fail_the_decoding_benchmark_but_for_a_near_tie(
+    precision, lead, fails, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(decoding, "time_headway", lambda *_: [(1.0, [[5, 6]])] * 2)
+    monkeypatch.setattr(decoding, "peer_python", lambda: sys.executable)
+    monkeypatch.setattr(
+        decoding, "run_module", lambda *_: [{"seconds": 3, "replies": [[5, 7]], "lead": lead}] * 2
+    )
+    words = [f"--model={tiny.write_llama(tmp_path / 'model')}", f"--precision={precision}"]
+    report = decoding.benchmark(decoding.parse_arguments(words), tmp_path)
+    assert (bool(report.failures), report.comparisons[0].ratio) == (fails, 3)
+
+
+@pytest.mark.slow
+def test_each_measure_gives_its_figures(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl")
+    monkeypatch.setattr(trainers, "peer_python", lambda *_: sys.executable)
+    monkeypatch.setattr(os, "environ", os.environ | {"JAX_NUM_CPU_DEVICES": "1"})
+    monkeypatch.setattr(
+        targets, "SMOL_135M", str(tiny.write_llama(tmp_path / "m", max_position_embeddings=8192))
+    )
+    only = ["135m", "start", "pretraining", "commands", "profile"]
+    assert targets.main(["--only", *only, "--precision=float32", "--steps=1", "--rows=1", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)["figures"]
+    assert [each["name"] for each in figures if each["target"] and each["met"] is None] == [
+        "The same in int8, against bfloat16"
+    ]
+    assert len(figures) == 14
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", tuning.MODELS)
 def test_headway_and_trl_take_the_same_first_step(recipe, tmp_path, monkeypatch, capsys):
     pytest.importorskip("trl")
-    monkeypatch.setattr(trainers, "peer_python", lambda: sys.executable)
+    monkeypatch.setattr(trainers, "peer_python", lambda *_: sys.executable)
     monkeypatch.setattr(os, "environ", os.environ | {"JAX_NUM_CPU_DEVICES": "1"})
     student = tiny.write_llama(tmp_path / "student", max_position_embeddings=1024)
     teacher = tiny.write_llama(tmp_path / "teacher", max_position_embeddings=1024, seed=1, hidden_size=64)

@@ -65,6 +65,13 @@ def test_a_stream_gives_its_first_text_before_the_rest_is_decoded(loaded, llama_
     assert whole.text == Tokenizer.from_file(str(llama_folder / "tokenizer.json")).decode(whole.tokens, False)
 
 
+def test_two_open_streams_do_not_disturb_each_other(loaded):
+    expected = [loaded.generate([prompt], seed=1, **SAMPLED)[0] for prompt in ("the", "of")]
+    streams = [loaded.stream(prompt, seed=1, **SAMPLED) for prompt in ("the", "of")]
+    list(zip(*streams, strict=False))
+    assert [stream.reply for stream in streams] == expected
+
+
 def test_a_seed_gives_the_same_reply_whatever_else_is_in_the_batch(loaded):
     (alone,) = loaded.generate(["the"], seed=1, **SAMPLED)
     assert loaded.generate(["a longer prompt", "the", "of"], seed=1, **SAMPLED)[1] == alone

@@ -2,9 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from headway import models, sharding
+from headway import models, ops, sharding
 from headway.errors import HeadwayError, InputError
 from headway.models import decoding
+from headway.models.decoding_weights import layer_weights, outer_weights
 from tests import tiny
 
 LLAMA = tiny.llama_config(tie_word_embeddings=False)
@@ -58,6 +59,22 @@ def test_prompts_of_unequal_length_each_get_their_own_greedy_reply(llama):
     model, weights, replies = llama
     assert generate(model, weights) == replies
     assert len({token for reply in replies for token in reply}) > 8
+
+
+def test_only_weights_that_bfloat16_holds_exactly_are_decoded_from_it(llama):
+    if ops.backends()["linear"] == "reference":
+        pytest.skip("XLA's own product is the one in use on this processor")
+    model, weights, _ = llama
+    weights = {name: each.astype(jax.numpy.bfloat16).astype(np.float32) for name, each in weights.items()}
+    up = next(name for name in weights if name.endswith("up_proj.weight"))
+    weights[up][-1, -1, -1] = np.nextafter(weights[up][-1, -1, -1], np.float32(9))
+    held = {**outer_weights(model, weights, np.float32), **layer_weights(model, weights, np.float32)[0].own()}
+    narrow = {name.split(".")[-2] for name, each in held.items() if each.dtype == "bfloat16"}
+    assert narrow == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "down_proj", "lm_head"}
+    decoder = models.Decoder(model, weights, "float32")
+    decoder.start(PROMPTS[:1], 1)
+    expected = uncached(model, weights)([*PROMPTS[0], 20])
+    np.testing.assert_allclose(decoder.step([20])[0], expected, atol=1e-5 * np.abs(expected).max(), rtol=0)
 
 
 def test_a_reply_ends_with_the_token_that_stopped_it(llama):

@@ -131,6 +131,8 @@ NATIVE = {
     "head-deep-vocabulary": head(1, 19, 70, 3301),
     "linear-odd": linear(4, 71, 131, outputs=203),
     "linear-one-row": linear(1, 1, 96, outputs=77),
+    "linear-few-rows-in-several-tasks": linear(1, 13, 531, outputs=403),
+    "grouped-few-rows": grouped(16, 67, 131, [0, 7, 1, 0, 6]),
     "linear-one-column": linear(5, 1, outputs=1),
     "linear-deep": linear(2, 290, 1602, outputs=272),
     "grouped-with-empty-groups-and-spare-rows": grouped(333, 67, 131, [0, 150, 1, 0, 171, 0]),
