@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import decoding, profiling, targets, trainers, tuning
+from benchmarks import decoding, finetune, profiling, targets, trainers, tuning
 from benchmarks.peers import maxtext_trainer
 from benchmarks.watch import Watched
 from tests import tiny
@@ -69,6 +69,8 @@ def test_each_measure_gives_its_figures(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
         targets, "SMOL_135M", str(tiny.write_llama(tmp_path / "m", max_position_embeddings=8192))
     )
+    for name in ("gemm_rates", "first_gemm_rates"):
+        monkeypatch.setattr(finetune, name, lambda _: {"torch float32": 1e11})
     only = ["135m", "start", "pretraining", "commands", "profile"]
     assert targets.main(["--only", *only, "--precision=float32", "--steps=1", "--rows=1", "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)["figures"]
