@@ -149,6 +149,19 @@ def test_a_matrix_is_read_in_its_stack_and_gets_its_gradient_whatever_a_layer_do
     assert re.search(r"@headway_linear\(.*tensor<3x32x32xf32>", found.lower(weights).as_text())
 
 
+@pytest.mark.skipif(not runs_natively("linear"), reason="needs the CPU's kernel of linear")
+def test_experts_are_read_in_their_stack():
+    config = tiny.llama_config(model_type="mixtral", num_hidden_layers=3, num_local_experts=5)
+    model, weights = tiny.random_model(config | {"num_experts_per_tok": 2})
+    gradient = jax.jit(
+        jax.grad(lambda it: (models.forward(model, it, *row(24), dtype="float32")[0] ** 3).sum())
+    )
+    with ops.reference_only():
+        expected = gradient(weights)
+    jax.tree.map(assert_close, gradient(weights), expected)
+    assert re.search(r"@headway_linear\(.*tensor<15x\d+x32xf32>", gradient.lower(weights).as_text())
+
+
 def test_a_capped_head_of_an_odd_vocabulary_gives_the_loss_of_its_own_logits():
     config = tiny.llama_config(model_type="gemma2", head_dim=8, vocab_size=321, final_logit_softcapping=2.0)
     model, weights = tiny.random_model(config)

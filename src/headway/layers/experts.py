@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from headway import ops, sharding
 from headway.layers.block import Stream
 from headway.layers.dispatch import Rows, dispatch
-from headway.layers.frozen import multiply
+from headway.layers.frozen import multiply, where_it_lies
 from headway.layers.layer import Layer, Weights
 from headway.layers.linear import PRODUCT, Linear
 from headway.layers.routing import Route, Router, on_own_tokens
@@ -56,7 +56,7 @@ class Experts(Layer):
 
     def follow(self, weights: Weights, x: Stream, route: Route, scope: Scope) -> Stream:
         """The sum of the outputs of each token's experts, each multiplied by its share."""
-        own = {name: weights[f"{self.name}.{name}"] for name in self._own_params()}
+        own = {name: where_it_lies(weights, f"{self.name}.{name}") for name in self._own_params()}
         is_token = sharding.own(scope.segments, "stream", 1)[..., None] != 0
         tokens = x, jnp.where(is_token, route.experts, self.router.experts), route.shares
         output = on_own_tokens(self._mix, tuple(sharding.gather(each, "stream", 1) for each in tokens), own)
@@ -69,21 +69,19 @@ class Experts(Layer):
     def _multiply(
         self, own: Weights, rows: Rows, shares: Float[Array, "rows 1"], sizes: Int[Array, " experts"]
     ) -> Rows:
-        grouped = partial(ops.grouped_linear, group_sizes=sizes)
-
         def bias(name: str) -> Array:
             experts = (jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)).sum(axis=1)
             return jnp.asarray(own[f"{name}.bias"]).at[experts].get(mode="fill", fill_value=0)
 
         def opening(name: str) -> Array:
-            product = multiply(rows, own[f"{name}.weight"], grouped)
+            product = multiply(rows, own[f"{name}.weight"], sizes)
             if self.bias:
                 product = (product + bias(name)).astype(rows.dtype)
             return checkpoint_name(product, PRODUCT)
 
         # With the shares applied before the last product, the backward pass needs none of its outputs.
         hidden = _gated(self.activation, opening("gate_proj"), opening("up_proj"), shares)
-        output = multiply(hidden, own["down_proj.weight"], grouped)
+        output = multiply(hidden, own["down_proj.weight"], sizes)
         if not self.bias:
             return output
         # The devices that share an expert add up their outputs.

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from headway import ops
@@ -26,10 +26,10 @@ class Packed(NamedTuple):
 class InStack(NamedTuple):
     """A layer's matrix, which the CPU's kernel reads where it lies. XLA would first copy it out."""
 
-    stack: Float[Array, "layers outputs inputs"]
+    stack: Float[Array, "layers *experts outputs inputs"]
     layer: Int[Array, ""]
     # The same matrix apart, which takes the gradient.
-    weight: Float[Array, "outputs inputs"]
+    weight: Float[Array, "*experts outputs inputs"]
 
 
 @jax.tree_util.register_dataclass
@@ -43,17 +43,18 @@ class Adapted:
     scale: float = field(metadata={"static": True})
 
 
-def multiply(x: Array, weight: Any, product: Callable[[Array, Any], Array] = ops.linear) -> Array:
-    """`product(x, weight)`, for these records too."""
+def multiply(x: Array, weight: Any, sizes: Int[Array, " groups"] | None = None) -> Array:
+    """`ops.linear`, or with `sizes` `ops.grouped_linear`, for these records too."""
+    product: Callable = ops.linear if sizes is None else partial(ops.grouped_linear, group_sizes=sizes)
     if isinstance(weight, Adapted):
         low = product(x, weight.down) * jnp.asarray(weight.scale, x.dtype)
-        return multiply(x, weight.base, product) + product(low, weight.up)
+        return multiply(x, weight.base, sizes) + product(low, weight.up)
     if isinstance(weight, Packed):
         # Or every layer's widened weight would wait for the backward pass.
         return jax.checkpoint(lambda x, held: product(x, held.dequantize(x.dtype)))(x, weight.weight)
     if isinstance(weight, InStack):
-        sizes = jnp.where(np.arange(len(weight.stack)) == weight.layer, x.size // x.shape[-1], 0)
-        return linear_in_stack(*varying_alike(x, weight.weight, weight.stack, sizes))
+        sizes = jnp.asarray([x.size // x.shape[-1]] if sizes is None else sizes, jnp.int32)
+        return linear_in_stack(*varying_alike(x, weight.weight, weight.stack, weight.layer, sizes))
     return product(x, weight)
 
 

@@ -15,6 +15,7 @@ from headway import ops, sharding
 from headway.config.settings import Remat
 from headway.layers import Layer, Linear, Scope, Weights
 from headway.layers.block import Stream
+from headway.layers.experts import PROJECTIONS, Experts
 from headway.layers.frozen import IN_STACK, InStack, as_array, base_of
 from headway.layers.linear import PRODUCT
 from headway.layers.scope import example_lengths
@@ -197,7 +198,11 @@ def _run_blocks(
 
 def _left_in_stacks(block: Layer, own: Weights) -> dict[str, Array]:
     """The matrices that the CPU's kernel can take whole."""
-    names = (f"{layer.name}.weight" for layer in block.walk() if type(layer) is Linear)
+    names = [f"{layer.name}.weight" for layer in block.walk() if type(layer) is Linear]
+    # Split experts work in rounds, which differentiate all that they are given.
+    if sharding.size("expert") == 1:
+        routed = (layer.name for layer in block.walk() if type(layer) is Experts)
+        names += [f"{name}.{projection}.weight" for name in routed for projection in PROJECTIONS]
     stacks = {name: base_of(own.get(name)) for name in names}
     return {
         name + IN_STACK: jax.lax.stop_gradient(it)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -49,20 +50,26 @@ grouped_linear.defvjp(lambda *inputs: (grouped_linear(*inputs), inputs), _groupe
 
 
 @jax.custom_vjp
-def linear_in_stack(x: Array, weight: Array, stack: Array, sizes: Array) -> Array:
-    """`weight` is the one layer of `stack` that `sizes` gives rows to. It is never read, and gets the gradient."""
-    return _multiply(flat(x), stack, sizes).reshape(*x.shape[:-1], -1)
+def linear_in_stack(x: Array, weight: Array, stack: Array, layer: Array, sizes: Array) -> Array:
+    """`weight` is `stack[layer]`, with `sizes` rows for each of its matrices. It is never read, and gets the gradient."""
+    return _multiply(flat(x), *_as_groups(stack, layer, sizes)).reshape(*x.shape[:-1], -1)
 
 
-def _in_stack_backward(kept: Arrays, d_y: Array) -> tuple[Array, Array, None, None]:
-    x, stack, sizes = kept
-    d_x, d_weight = _differentiate(flat(d_y), flat(x), stack, sizes, _one_group(x), stack.dtype)
-    return d_x.reshape(x.shape), d_weight[0], None, None
+def _in_stack_backward(kept: Arrays, d_y: Array) -> tuple[Array | None, ...]:
+    x, stack, layer, sizes = kept
+    d_x, d_weight = _differentiate(flat(d_y), flat(x), *_as_groups(stack, layer, sizes), sizes, stack.dtype)
+    return d_x.reshape(x.shape), d_weight.reshape(stack.shape[1:]), None, None, None
 
 
 linear_in_stack.defvjp(
     lambda x, weight, *place: (linear_in_stack(x, weight, *place), (x, *place)), _in_stack_backward
 )
+
+
+def _as_groups(stack: Array, layer: Array, sizes: Array) -> tuple[Array, Array]:
+    """All the stack's matrices, and their rows: none for those of other layers."""
+    is_own = np.arange(len(stack))[:, None] == layer
+    return stack.reshape(-1, *stack.shape[-2:]), jnp.where(is_own, sizes, 0).ravel()
 
 
 def _one_group(x: Array) -> Array:
