@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from functools import cache
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from headway import cli, hf, hub, models, sharding
+from headway import cli, hf, hub, models, ops, sharding
 from headway.layers import Experts, GatedDelta, LatentAttention, Precision, Rope, Router, Scope
 from headway.layers.linear import PRODUCT
 from headway.step.state import split_weights
@@ -308,7 +309,11 @@ def test_kept_values_are_near_what_the_backward_pass_keeps(layer, selective):
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept)) / 2
 
     # The difference leaves out the weights.
-    assert layer.kept_values(selective) == pytest.approx((kept_numbers(2) - kept_numbers(1)) / 128, rel=0.2)
+    natively = (kept_numbers(2) - kept_numbers(1)) / 128
+    with ops.reference_only() if isinstance(layer, GatedDelta) else nullcontext():
+        kept = (kept_numbers(2) - kept_numbers(1)) / 128
+    assert layer.kept_values(selective) == pytest.approx(kept, rel=0.2)
+    assert natively <= kept
 
 
 def test_a_hybrid_model_learns_a_reply_and_gives_it_from_its_export(tmp_path, capsys):

@@ -116,6 +116,7 @@ class GatedDelta(Layer):
         if selective:
             return super().kept_values(selective)
         # A memory for each chunk and two weights for each pair in it, in float32: twice bfloat16's room.
+        # The CPU's kernel keeps none of these.
         of_chunks = 2 * self.heads * (self.key_size * self.value_size / CHUNK + 2 * CHUNK)
         return 2 * self._channels + 4 * self.heads * self.value_size + of_chunks
 

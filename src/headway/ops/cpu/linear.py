@@ -51,7 +51,7 @@ grouped_linear.defvjp(lambda *inputs: (grouped_linear(*inputs), inputs), _groupe
 
 @jax.custom_vjp
 def linear_in_stack(x: Array, weight: Array, stack: Array, layer: Array, sizes: Array) -> Array:
-    """`weight` is `stack[layer]`, with `sizes` rows for each of its matrices. It is never read, and gets the gradient."""
+    """`weight` is `stack[layer]`, whose matrices have `sizes` rows. It is never read, and gets the gradient."""
     return _multiply(flat(x), *_as_groups(stack, layer, sizes)).reshape(*x.shape[:-1], -1)
 
 
