@@ -7,6 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from headway import hf, hub, models
+from headway.config.formatting import FormattingSettings
+from headway.data import Formatter
+from headway.data.conversation import Document
 from headway.errors import HeadwayError, InputError
 from headway.hf import exporting
 from tests import tiny
@@ -141,6 +144,27 @@ def test_the_trained_template_and_the_end_of_its_turn_replace_the_sources(llama)
     assert settings(out, "tokenizer_config.json")["chat_template"] == "né {{ messages }}"
     expected = {"eos_token_id": [tiny.END_TURN, tiny.END], "temperature": 0.6}
     assert settings(out, "generation_config.json") == expected
+
+
+def test_a_new_end_of_turn_becomes_the_end_token_and_documents_still_end_as_they_did(llama):
+    (llama / "special_tokens_map.json").write_text('{"eos_token": {"content": "<|end|>"}}')
+    out = hub.resolve(
+        exported(llama, chat_template=tiny.CHAT_TEMPLATE, stop_tokens=[tiny.END_TURN, tiny.END])
+    )
+    assert hub.load_tokenizer(out).eos_token_id == tiny.END_TURN
+    (document,) = Formatter(out, FormattingSettings()).encode(Document("the"))
+    assert document.tokens[-1] == tiny.END
+
+
+@pytest.mark.parametrize(
+    ("template", "known"),
+    [(tiny.CHAT_TEMPLATE, [tiny.END, tiny.END_TURN]), (tiny.CHAT_TEMPLATE + "{{ eos_token }}", tiny.END)],
+    ids=["the source stops there already", "the template would change"],
+)
+def test_otherwise_the_end_token_stays(llama, template, known):
+    (llama / "generation_config.json").write_text(json.dumps({"eos_token_id": known}))
+    out = exported(llama, chat_template=template, stop_tokens=[tiny.END_TURN, tiny.END])
+    assert settings(out, "tokenizer_config.json")["eos_token"] == "<|end|>"
 
 
 def test_the_repositorys_code_is_neither_copied_nor_pointed_to(tmp_path):

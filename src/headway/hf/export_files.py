@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headway import hub
-from headway.hub.source import PROCESSOR_FILES
+from headway.hub.source import END_OF_TEXT, PROCESSOR_FILES
 from headway.models import Model
 
 DTYPE_FIELDS = ("dtype", "torch_dtype")
@@ -22,7 +22,7 @@ def small_files(
 ) -> dict[str, bytes]:
     """Each file's content, by its path in the export."""
     files = {path.name: path.read_bytes() for path in source.files(PROCESSOR_FILES)}
-    files |= tokenizer_files(tokenizer, chat_template)
+    files |= tokenizer_files(tokenizer, chat_template, stop_tokens)
     config = hub.read_config(source)
     files["config.json"] = as_json(_config(config, model, dtype))
     files["generation_config.json"] = as_json(_generation_config(config, source, tokenizer, stop_tokens))
@@ -70,7 +70,9 @@ def _generation_config(
     return settings
 
 
-def tokenizer_files(tokenizer: hub.Source, chat_template: str | None) -> dict[str, bytes]:
+def tokenizer_files(
+    tokenizer: hub.Source, chat_template: str | None, stop_tokens: Sequence[int] = ()
+) -> dict[str, bytes]:
     files = {
         str(path.relative_to(tokenizer.folder)): path.read_bytes() for path in hub.tokenizer_files(tokenizer)
     }
@@ -79,8 +81,28 @@ def tokenizer_files(tokenizer: hub.Source, chat_template: str | None) -> dict[st
     # Loaders differ in where they look first, so every place gets the trained template, and no other stays.
     files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
     files["chat_template.jinja"] = chat_template.encode()
-    for path in tokenizer.files(["tokenizer_config.json", "chat_template.json"]):
+    ends = _end_tokens(tokenizer, chat_template, stop_tokens)
+    for path in tokenizer.files(["tokenizer_config.json", "special_tokens_map.json", "chat_template.json"]):
         settings = hub.read_json(path)
-        if settings.get("chat_template", chat_template) != chat_template:
-            files[path.name] = as_json(settings | {"chat_template": chat_template})
+        changes = {"chat_template": chat_template} if "chat_template" in settings else {}
+        if (changed := settings | changes | (ends if "eos_token" in settings else {})) != settings:
+            files[path.name] = as_json(changed)
     return files
+
+
+def _end_tokens(tokenizer: hub.Source, chat_template: str, stop_tokens: Sequence[int]) -> dict[str, Any]:
+    """Where training gave a base model an end of turn, the settings that make this its `eos_token`.
+
+    llama.cpp stops at that token, and does not read generation_config.json.
+    """
+    new = set(stop_tokens) - set(hub.stop_tokens(tokenizer))
+    paths = tokenizer.files(["tokenizer.json"]) + tokenizer.files(["tokenizer_config.json"])
+    if not new or len(paths) < 2 or "eos_token" in chat_template:
+        return {}
+    vocabulary, settings = map(hub.read_json, paths)
+    old = settings.get("eos_token")
+    old = old.get("content") if isinstance(old, dict) else old
+    ends = {token["content"] for token in vocabulary.get("added_tokens", []) if token["id"] in new} - {old}
+    if len(ends) != 1 or not old or settings.get("add_eos_token"):
+        return {}
+    return {"eos_token": ends.pop(), END_OF_TEXT: settings.get(END_OF_TEXT, old)}

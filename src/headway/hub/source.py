@@ -25,6 +25,8 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_p
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 SMALL_FILES = ("config.json", "generation_config.json", WEIGHT_INDEX, *TOKENIZER_FILES, *PROCESSOR_FILES)
+# In tokenizer_config.json: what ends a document, where an export has made `eos_token` the end of a turn.
+END_OF_TEXT = "end_of_text_token"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 

@@ -64,7 +64,8 @@ def export_checkpoint(
     step = choose_step(run, step, tell)
     weights = restore_weights(run, step, model, sharding.make_mesh({"fsdp": jax.device_count()}))
     if adapter:
-        files = tokenizer_files(tokenizer, run.read_record().chat_template)
+        record = run.read_record()
+        files = tokenizer_files(tokenizer, record.chat_template, record.stop_tokens)
         hf.export_adapter(weights, model, source, to, files)
     else:
         export_weights(weights, model, source, tokenizer, run, to, dtype or config.export.dtype)

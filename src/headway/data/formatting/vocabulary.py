@@ -18,6 +18,7 @@ from headway import hub
 from headway.cache import cache_folder
 from headway.data.atomic import whole_folder
 from headway.errors import HeadwayError, InputError
+from headway.hub.source import END_OF_TEXT
 
 # Of the tokenizer that is built. Prepared data records it.
 VERSION = 1
@@ -106,12 +107,13 @@ def _build(source: hub.Source) -> tuple[tokenizers.Tokenizer, Conventions]:
     if loaded.eos_token_id is None:
         raise InputError(f"The tokenizer of {source.name} has no end token. Set eos_token in its config.")
     added = backend.get_added_tokens_decoder()
+    end_of_text = loaded.special_tokens_map.get(END_OF_TEXT)
     conventions = Conventions(
         templates=loaded.chat_template,
         named_tokens=dict(loaded.special_tokens_map),
         added_tokens={token.content: number for number, token in added.items() if token.content.strip()},
         start_token=loaded.bos_token_id if loaded.encode("a")[:1] == [loaded.bos_token_id] else None,
-        end_token=loaded.eos_token_id,
+        end_token=backend.token_to_id(end_of_text) if end_of_text else loaded.eos_token_id,
         splits_special_tokens=bool(loaded.split_special_tokens),
         escapes_special_text=bool(getattr(loaded, "sanitize_control_tokens", False)),
     )
