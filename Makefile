@@ -15,7 +15,7 @@ export FRAMEWORK := all
 SAY_IF_UNBUILT = -c "from headway import native; native.is_available() or print('warning:', native.status())"
 CONDA = micromamba create --yes --quiet -c conda-forge --prefix
 
-.PHONY: demo install test lint test-pinned test-newest test-slow test-builds test-installs test-serving benchmark gpu
+.PHONY: demo install install-newest test lint test-pinned test-newest test-slow test-builds test-installs test-serving benchmark gpu
 
 demo: .venv/.base
 	.venv/bin/python examples/demo.py
@@ -34,16 +34,19 @@ test-pinned: install
 	.venv/bin/python $(PYTEST) -m "not slow"
 
 # The newest JAX needs Python 3.12. This environment has only the `test` extra, so the tests that need more skip, in CI too.
-test-newest:
 ifeq ($(NEWER_PYTHON),)
+install-newest test-newest:
 	@echo "No Python from 3.12 to 3.14 was found, so the tests do not run on the newest JAX."
 else
-	$(MAKE) .venv-newest/.development
+install-newest: .venv-newest/.development
+
+test-newest: install-newest
 	CI= .venv-newest/bin/python $(PYTEST) -m "not slow" $(NEWEST_TESTS)
 endif
 
+# With XLA's whole optimiser, which the other tests do without.
 test-slow: install
-	.venv/bin/python $(PYTEST) -m slow
+	XLA_FLAGS= .venv/bin/python $(PYTEST) -m slow
 
 # Install each build by framework into a fresh environment, and run its ops there.
 test-builds: install

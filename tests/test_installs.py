@@ -27,7 +27,13 @@ STRAY = "chats.jsonl"
 def away_from_the_checkout():
     require_program("uv")
     with pytest.MonkeyPatch.context() as patch:
-        for variable in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "FRAMEWORK", "JAX_NUM_CPU_DEVICES"):
+        for variable in (
+            "PYTHONPATH",
+            "PYTHONDONTWRITEBYTECODE",
+            "FRAMEWORK",
+            "JAX_NUM_CPU_DEVICES",
+            "XLA_FLAGS",
+        ):
             patch.delenv(variable, raising=False)
         yield
 
