@@ -2,14 +2,15 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import headway
 from headway import hub
 from tests import tiny
+from tests.compiler import as_users_compile
 from tests.docs.blocks import blocks, commands
 from tests.servers import require_package, require_program
 from tests.supervisor.engines.sandbox import sandbox
@@ -24,6 +25,11 @@ UNKNOWN_END = "<empty_output>"
 
 def written(program):
     return [command.words for command in commands(PAGE) if command.words[0] == program]
+
+
+def headway(folder, *arguments):
+    environment = as_users_compile() | {"JAX_NUM_CPU_DEVICES": "1"}
+    return subprocess.check_output([sys.executable, "-m", "headway", *arguments], cwd=folder, env=environment)
 
 
 def write_base_model(folder):
@@ -55,9 +61,10 @@ def served(request, tmp_path_factory):
     settings = {"model.source": SMOLLM2, "train.steps": 8, "optimizer.learning_rate": 2e-4}
     settings |= {"data.train": folder / "faq.jsonl", "data.seq_len": 64, "train.batch_size": 1}
     settings |= write_base_model(folder / "base") if is_base else {}
-    model = headway.train(settings | {"train.out": folder / "run"}).model.rename(folder / "faq-model")
-    (reply,) = headway.load(model).generate([QUESTION])
-    assert reply.text == ANSWER
+    headway(folder, "train", "--out=run", *(f"--set={key}={value}" for key, value in settings.items()))
+    (folder / "run/model").rename(folder / "faq-model")
+    reply = json.loads(headway(folder, "generate", "faq-model", f"--prompt={QUESTION}", "--json"))
+    assert reply["text"] == ANSWER
     with sandbox(folder) as box:
         ((_, *arguments),) = written(Path(converter).name)
         box.run(*inside(box), sys.executable, converter, *arguments)
@@ -78,8 +85,8 @@ def test_llama_cpp_gives_our_greedy_reply_and_stops_at_the_end_of_the_turn(serve
     )
     answer = json.loads(box.run(*request).stdout)
     (theirs,) = answer["choices"]
-    assert (theirs["message"]["content"], theirs["finish_reason"]) == (ours.text, "stop")
-    assert answer["usage"]["completion_tokens"] == len(ours.tokens)
+    assert (theirs["message"]["content"], theirs["finish_reason"]) == (ours["text"], "stop")
+    assert answer["usage"]["completion_tokens"] == len(ours["tokens"])
 
 
 def test_ollama_does_too(served):
@@ -89,4 +96,4 @@ def test_ollama_does_too(served):
     box.start("ollama", require_program("ollama"), "serve", environment={"OLLAMA_NO_CLOUD": "1"})
     box.wait_until(lambda: box.run("ollama", "list", check=False).returncode == 0)
     box.run(*inside(box), *create)
-    assert box.run(*run).stdout.strip() == ours.text
+    assert box.run(*run).stdout.strip() == ours["text"]

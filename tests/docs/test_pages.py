@@ -42,9 +42,11 @@ FRAGMENTS = (
     "notices",
     "trl.SFTTrainer",
 )
-# The stand-in for an earlier run has two steps.
+# The stand-in for an earlier run is short, and its last step is its best.
 EARLIER_STEPS = {
-    "runs/chats:1000": "runs/chats:best",
+    "--from runs/chats:best": "--from runs/chats:best --set train.steps=20",
+    "runs/chats:1000": "runs/chats:10",
+    "train.steps=1200": "train.steps=20",
     "--step 200": "--step 2",
     "checkpoints/200": "checkpoints/2",
 }

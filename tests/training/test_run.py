@@ -105,10 +105,11 @@ def test_a_file_of_the_users_in_the_export_stops_an_extension_before_it_trains(r
     assert run.column("step") == [1, 2, 3, 4]
 
 
-def test_more_epochs_give_the_run_that_had_them_from_the_start(tmp_path):
+def test_more_epochs_give_the_run_that_had_them_from_the_start(tmp_path, capsys):
     settings = {"train__steps": None, "optimizer__schedule": "constant"}
     extended, whole = Run(tmp_path, "extended", **settings), Run(tmp_path, "whole", **settings)
     assert (extended.train(), extended.train(train__epochs=3), whole.train(train__epochs=3)) == (0, 0, 0)
+    assert "learns little in so few steps" in capsys.readouterr().err
     assert_same_bits(extended.weights(), whole.weights())
     tokens, per_epoch = whole.column("tokens"), len(whole.metrics()) // 3
     assert sum(tokens[:per_epoch]) == sum(tokens[per_epoch : 2 * per_epoch]) == sum(tokens) / 3

@@ -42,7 +42,7 @@ def show(
     Parameters
     ----------
     file
-        A file, folder, glob or URL, or prepared data.
+        A file, folder, glob or URL, prepared data, or a TOML file of settings.
     model
         The model whose tokenizer and chat template are used.
     rows
@@ -90,7 +90,7 @@ def check(
     Parameters
     ----------
     file
-        A file, folder, glob or URL, or prepared data.
+        A file, folder, glob or URL, prepared data, or a TOML file of settings.
     model
         The model whose tokenizer and chat template are used.
     sample
@@ -129,7 +129,7 @@ def prepare(
     Parameters
     ----------
     file
-        A file, folder, glob or URL.
+        A file, folder, glob or URL, or a TOML file of settings.
     to
         The folder to write.
     model
@@ -174,6 +174,8 @@ def _choose(
 ) -> tuple["DataSettings", "Source"]:
     from headway import hub
 
+    if not config and len(files) == 1 and files[0].endswith(".toml"):  # As `train` and `plan` take it.
+        config, files = Path(files[0]), ()
     chosen = settings(config, sets, {"model.source": model, "data.train": one_or_all(files)})
     if chosen.data.train is None:
         raise InputError("no data is named. Give a file, or a --config that sets data.train.")

@@ -20,6 +20,8 @@ from headway.sharding.mesh import in_auto_mode
 from headway.training.job import Job, precision_of
 from headway.training.resuming import Earlier
 
+FEW_STEPS = 10
+
 
 def plan(job: Job, steps: int, tell: Tell) -> None:
     config, layout, peak = job.config, job.layout, job.config.optimizer.learning_rate
@@ -28,6 +30,11 @@ def plan(job: Job, steps: int, tell: Tell) -> None:
         f"Training {config.model.source} for {steps:,} steps of {config.train.batch_size} x {config.data.seq_len:,} "
         f"tokens, in {config.precision.compute}, at {rate}."
     )
+    if steps < FEW_STEPS and config.train.steps is None:
+        tell(
+            "A model learns little in so few steps. For more, raise train.epochs, "
+            "or start a new run with a lower train.batch_size or data.seq_len."
+        )
     if tuning := describe_tuning(job.model):
         tell(tuning)
     if teacher := job.objective.teacher:
