@@ -130,10 +130,8 @@ def _shortened(modules: list[str], model: Model) -> list[str]:
     """`q_proj` for all modules of that name, which is the form that servers know."""
     if any(".language_model." in name for name in modules):
         return modules  # A vision tower has modules of the same names.
-    others = {model.in_transformers(it.name).removesuffix(".weight") for it in _all_pieces(model)} - {
-        *modules
-    }
-    taken = {name.rpartition(".")[2] for name in others}
+    every = {model.in_transformers(it.name).removesuffix(".weight") for it in _all_pieces(model)}
+    taken = {name.rpartition(".")[2] for name in every - set(modules)}
     return sorted({name if (last := name.rpartition(".")[2]) in taken else last for name in modules})
 
 
@@ -172,13 +170,10 @@ class Adapter:
     def shape(self, model: Model) -> tuple[set[str], int, float]:
         """The single weights that it adapts, its rank and its alpha. Lower ranks are padded to the highest."""
         found = self._factors(model)
-        params = model.params
-        names = {
-            model.single_names(it.piece.param, params[it.piece.param])[
-                it.piece.index[0] if it.piece.index else 0
-            ]
-            for it in found
-        }
+        params, names = model.params, set()
+        for piece in (it.piece for it in found):
+            layer = piece.index[0] if piece.index else 0
+            names.add(model.single_names(piece.param, params[piece.param])[layer])
         if unfit := names - choosing.adaptable(model):
             raise InputError(f"{self.folder} adapts {min(unfit)}, which Headway cannot. {MERGE_IT}")
         widest = max(found, key=lambda it: it.rank)
@@ -260,14 +255,8 @@ class Adapter:
         names = module, module.removesuffix(".weight")
         alphas = self._config.get("alpha_pattern") or {}
         try:
-            alpha: Any = next(
-                (
-                    it
-                    for end, it in alphas.items()
-                    if any(re.fullmatch(rf"(.*\.)?({end})", name) for name in names)
-                ),
-                self._config.get("lora_alpha"),
-            )
+            own = [it for end, it in alphas.items() for key in names if re.fullmatch(rf"(.*\.)?({end})", key)]
+            alpha: Any = own[0] if own else self._config.get("lora_alpha")
             scale = alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
         except (AttributeError, TypeError, re.error):
             scale = 0

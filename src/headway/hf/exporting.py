@@ -3,36 +3,24 @@
 import errno
 import os
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from headway import hub
 from headway.errors import HeadwayError, InputError
 from headway.hf.adapter import adapter_files
 from headway.hf.export_files import DTYPE_FIELDS, as_json, small_files
-from headway.hf.layout import Piece, check, match, open_tensors
-from headway.hf.quantized import Readable
-from headway.hf.tensor_file import DTYPES, Entry, Tensor, append, header_bytes, regions
+from headway.hf.export_tensors import FLOATS, Output, outputs_of
+from headway.hf.layout import check, match, open_tensors
+from headway.hf.tensor_file import Entry, append, header_bytes, regions
 from headway.hub.source import SMALL_FILES, WEIGHT_INDEX, WEIGHTS
 from headway.models import Model
-from headway.models.tuning import DOWN, UP, beside
 
 SHARD_BYTES = 5_000_000_000
-FLOATS = {"float32": DTYPES["F32"], "bfloat16": DTYPES["BF16"], "float16": DTYPES["F16"]}
-
-
-@dataclass(frozen=True)
-class Output(Entry):
-    make: Callable[[], np.ndarray]
-    trained: bool
 
 
 def export(
@@ -59,9 +47,9 @@ def export(
         check(model, match(model, tensors), tensors, source.name)
     config = hub.read_config(source)
     declared = next((config[field] for field in DTYPE_FIELDS if str(config.get(field)) in FLOATS), "float32")
-    outputs = _outputs(weights, model, tensors, FLOATS[dtype] if dtype else None, FLOATS[declared])
+    outputs = outputs_of(weights, model, tensors, FLOATS[dtype] if dtype else None, FLOATS[declared])
     shards, target = _shards(outputs), Path(to).resolve()
-    draft = target.with_name(f".{target.name}.partial")
+    draft = _beside(target, "partial")
     leads, failure = jax.process_index() == 0, None
 
     def begin() -> None:
@@ -104,7 +92,7 @@ def export_adapter(
     """Write a run's adapter for PEFT, with these further `files`. `base` is the model that it belongs to."""
     files = {**files, **adapter_files(jax.device_get(dict(weights)), model, base)}
     target = to.resolve()
-    draft = target.with_name(f".{target.name}.partial")
+    draft = _beside(target, "partial")
     try:
         _begin_folder(draft, files)
         _publish(draft, target)
@@ -112,107 +100,6 @@ def export_adapter(
         raise _explained(error, to, sum(map(len, files.values()))) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _outputs(
-    weights: Mapping[str, jax.Array],
-    model: Model,
-    tensors: Mapping[str, Readable],
-    dtype: np.dtype | None,
-    declared: np.dtype,
-) -> list[Output]:
-    params, layout = model.params, match(model, tensors)
-    for name, param in params.items():
-        if not param.fixed_as and (name not in weights or weights[name].shape != param.shape):
-            raise ValueError(f"The weights must hold {name} with the shape {param.shape}.")
-    grouped = defaultdict(list)
-    for piece in layout.pieces + layout.copies:
-        grouped[piece.name].append(piece)
-
-    def values(piece: Piece, dtype: np.dtype) -> np.ndarray:
-        if not params[piece.param].fixed_as:
-            return _fetch(weights[piece.param], piece.index, dtype)
-        stored = piece.turn(tensors[piece.name].read(piece.locate(slice(0, size) for size in piece.shape)))
-        if beside(piece.param, DOWN) not in params:
-            return stored.astype(dtype)
-        down, up = (
-            _fetch(weights[beside(piece.param, it)], piece.index, FLOATS["float32"]) for it in (DOWN, UP)
-        )
-        return (stored.astype(np.float32) + model.tuning.scale * up @ down).astype(dtype)
-
-    outputs = []
-    for name, pieces in grouped.items():
-        known = tensors.get(name)
-        own_type = known.dtype if known else declared
-        if not params[pieces[0].param].trainable:
-            own_type = known.dtype if known else FLOATS["float32"]
-        elif dtype is not None:
-            own_type = dtype
-        entry = Entry(known.name if known else name, pieces[0].tensor_shape, own_type)
-        make = partial(_assemble, values, entry, pieces)
-        outputs.append(Output(entry.name, entry.shape, entry.dtype, make, trained=True))
-    for tensor in (tensors[name] for name in layout.untrained):
-        outputs.append(
-            Output(tensor.name, tensor.shape, tensor.dtype, partial(_untrained, tensor), trained=False)
-        )
-    # Wider types first keeps every tensor aligned in its file.
-    return sorted(outputs, key=lambda output: -output.dtype.itemsize)
-
-
-def _assemble(
-    values: Callable[[Piece, np.dtype], np.ndarray], entry: Entry, pieces: Sequence[Piece]
-) -> np.ndarray:
-    if len(pieces) == 1 and pieces[0].stored.part is None:
-        return pieces[0].turn(values(pieces[0], entry.dtype))
-    tensor = np.empty(entry.shape, entry.dtype)
-    for piece in pieces:
-        whole = piece.locate(slice(0, size) for size in piece.shape)
-        tensor[whole] = piece.turn(values(piece, entry.dtype))
-    return tensor
-
-
-def _fetch(weight: jax.Array, index: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """One layer or expert of a weight, on this host."""
-    if isinstance(weight, np.ndarray):
-        return np.asarray(weight[index], dtype)
-    layout = weight.sharding if isinstance(weight.sharding, NamedSharding) else None
-    take = _taker(layout, dtype if dtype in FLOATS.values() else FLOATS["float32"])
-    with jax.set_mesh(layout.mesh if layout and isinstance(layout.mesh, Mesh) else None):
-        return np.asarray(take(weight, index).addressable_data(0)).astype(dtype, copy=False)
-
-
-@cache
-def _taker(layout: NamedSharding | None, dtype: np.dtype) -> Callable:
-    """Left to XLA, an index along split layers or experts would gather all of them."""
-    if layout is None:
-        return jax.jit(lambda weight, index: weight[index].astype(dtype))
-
-    def take(own: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
-        part, depth = own[tuple(at % size for at, size in zip(index, own.shape, strict=False))], len(index)
-        part = part.astype(dtype)
-        for dim, axes in enumerate(layout.spec):
-            if axes and dim < depth:
-                # Added as bits, so that even the sign of a zero arrives.
-                bits = part.view(f"uint{8 * dtype.itemsize}")
-                is_holder = jax.lax.axis_index(axes) == index[dim] // own.shape[dim]
-                part = jax.lax.psum(bits * is_holder, axes).view(dtype)
-        for dim, axes in enumerate(layout.spec):
-            if axes and dim >= depth:
-                part = jax.lax.all_gather(part, axes, axis=dim - depth, tiled=True)
-        return part
-
-    whole = PartitionSpec()
-    return jax.jit(jax.shard_map(take, in_specs=(layout.spec, whole), out_specs=whole, check_vma=False))
-
-
-def _untrained(tensor: Readable) -> np.ndarray:
-    if isinstance(tensor, Tensor):
-        return tensor.read()
-    # The export has no quantisation config, so even these are widened.
-    wide = np.empty(tensor.shape, tensor.dtype)
-    for region in regions(tensor.shape):
-        wide[region] = tensor.read(region)
-    return wide
 
 
 def check_target(to: Path, source: hub.Source) -> None:
@@ -229,6 +116,10 @@ def check_target(to: Path, source: hub.Source) -> None:
             raise InputError(
                 f"{to} holds {path.name}, which an export would destroy. Move it, or export elsewhere."
             )
+
+
+def _beside(folder: Path, state: str) -> Path:
+    return folder.with_name(f".{folder.name}.{state}")
 
 
 def _begin_folder(draft: Path, files: Mapping[str, bytes]) -> None:
@@ -250,7 +141,7 @@ def _publish(draft: Path, to: Path) -> None:
     for path in filter(Path.is_file, draft.rglob("*")):
         with path.open("ab") as file:
             os.fsync(file.fileno())
-    old = to.with_name(f".{to.name}.old")
+    old = _beside(to, "old")
     if to.exists():
         shutil.rmtree(old, ignore_errors=True)
         to.rename(old)
