@@ -64,8 +64,10 @@ def check(words):
     match words:
         case ["headway", *arguments]:
             parse(arguments)
-        case ["make", *targets]:
-            assert set(targets) <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
+        case ["make", target, *variables]:
+            makefile = (ROOT / "Makefile").read_text()
+            assert f"\n{target}:" in makefile
+            assert all(f"$({it.partition('=')[0]})" in makefile for it in variables)
         case ["pip", "install", wanted]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             assert wanted.startswith(".") and set(re.findall(r"[\w-]+", wanted)) <= set(extras)
