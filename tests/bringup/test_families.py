@@ -103,16 +103,17 @@ def test_published_configs_pass_when_shrunk(shared_data):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name",
+    ("name", "options"),
     [
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow),
-        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--length=48"]),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", [], marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", [], marks=pytest.mark.slow),
+        pytest.param("openai-community/gpt2", [], marks=pytest.mark.slow),
     ],
 )
-def test_real_weights_pass(name, command):
+def test_real_weights_pass(name, options, command):
     pytest.importorskip("torch")
-    status, report, _ = command("verify", name, "--json")
+    status, report, _ = command("verify", name, "--json", *options)
     assert (status, report["shrunk"], report["first_difference"]) == (0, False, None), report
     assert report["max_kl"] <= 1e-6
     assert [name for name, check in report["checks"].items() if check["passed"]] == ALL_CHECKS[1:]

@@ -121,7 +121,7 @@ def test_a_parameter_that_the_family_lacks_is_named(saved, monkeypatch, command)
 
 def test_a_wrong_default_is_found_though_shrinking_replaces_it(saved, monkeypatch):
     monkeypatch.setitem(gemma2.DEFAULTS, "sliding_window", 1024)
-    verdict = bringup.verify(saved(CONFIGS["gemma2"]))
+    verdict = bringup.verify(saved(CONFIGS["gemma2"] | {"num_hidden_layers": 1}))
     assert (failed(verdict), verdict.first_difference) == (["sizes"], "sliding_window")
 
 

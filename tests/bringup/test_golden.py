@@ -14,7 +14,7 @@ from tests import tiny
 from tests.bringup.configs import config
 
 GUIDE = Path(__file__).parents[2] / "docs" / "bring-up.md"
-MISTRAL = config("mistral", sliding_window=1024, rope_theta=50_000.0)
+MISTRAL = config("mistral", num_hidden_layers=1, sliding_window=1024, rope_theta=50_000.0)
 WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = None

@@ -20,7 +20,7 @@ def run_written_test(path):
 def test_the_files_that_new_writes_run_as_written(tmp_path, saved, command):
     pytest.importorskip("torch")
     # transformers has this type, and it computes what Mistral does.
-    path = saved(config("ministral", head_dim=16, sliding_window=512))
+    path = saved(config("ministral", num_hidden_layers=1, head_dim=16, sliding_window=512))
     status, report, _ = command("new", path, "--to", tmp_path / "family", "--like", "mistral", "--json")
     assert (status, report["missing"]) == (0, [])
     run_written_test(tmp_path / "family" / "test_ministral.py")

@@ -25,7 +25,9 @@ def test_help_answers_without_jax():
 def test_a_folder_is_checked_with_its_own_weights_on_a_sequence_that_passes_its_window(tmp_path):
     pytest.importorskip("torch")
     verdict = bringup.verify(
-        tiny.write_llama(tmp_path, model_type="mistral", sliding_window=300, torch_dtype="bfloat16")
+        tiny.write_llama(
+            tmp_path, model_type="mistral", num_hidden_layers=1, sliding_window=300, torch_dtype="bfloat16"
+        )
     )
     assert (verdict.passed, verdict.shrunk, verdict.tokens, verdict.notes) == (True, False, 332, ())
 

@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 
 from headway import hub
+from headway.cache import cache_folder
 from headway.data import tokenizing
+from headway.data.formatting import vocabulary
 from tests import tiny
 from tests.data import corpus, pausing
 
@@ -17,8 +21,18 @@ def small_shards(monkeypatch):
     monkeypatch.setattr(tokenizing, "SHARD_BYTES", pausing.SHARD_BYTES)
 
 
+@pytest.fixture(scope="session")
+def saved_tokenizers(tiny_source, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADWAY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        vocabulary.load(tiny_source)
+        return cache_folder("tokenizers")
+
+
 @pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
+def empty_cache(tmp_path, monkeypatch, saved_tokenizers):
+    """It has no tokens. It has the tokenizer, or each process that a test starts would import transformers."""
+    shutil.copytree(saved_tokenizers, tmp_path / "cache" / saved_tokenizers.name)
     monkeypatch.setenv("HEADWAY_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -95,7 +95,7 @@ def test_packed_examples_that_a_cache_lets_mix_get_a_warning():
         assert_close(step(patched, position_ids=PACKED), step(model, position_ids=PACKED))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen3", pytest.param("qwen2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16-weights"])
 def test_bfloat16_is_about_as_close_to_float64_as_the_original(family, stored, kernels):
     model, patched = (each.to(stored) for each in build(family))

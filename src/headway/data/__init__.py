@@ -2,7 +2,7 @@
 
 reading/      files to conversations and documents
 formatting/   those to tokens, and which of them are trained
-tokenizing    both for one shard; `building` and `prepared` bring a `store` of shards to completion
+tokenizing    both, for one `shard` of a `store`, which is `cached` or `prepared`
 rows          a store packed into rows, by `selection` and `packing`
 batches       the rows of each step, by `order`
 opening       all of that, from the settings

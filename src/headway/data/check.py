@@ -8,7 +8,8 @@ from pathlib import Path
 
 from headway.config.data import DataSettings, DataSource
 from headway.data import accounting, refusals
-from headway.data.building import cached_store, source_files
+from headway.data.building import source_files
+from headway.data.cached import cached_store
 from headway.data.opening import pack
 from headway.data.prepared import is_prepared, open_prepared
 from headway.data.rows import Rows

@@ -7,7 +7,7 @@ from typing import Any
 from headway.config.data import DataSettings, DataSource
 from headway.data import accounting, refusals
 from headway.data.batches import EvaluationData, TrainingData
-from headway.data.building import cached_store
+from headway.data.cached import cached_store
 from headway.data.prepared import is_prepared, open_prepared
 from headway.data.rows import Layout, Rows
 from headway.data.selection import Rule, Side
