@@ -14,6 +14,9 @@ from tests.compiler import compile_quickly
 
 compile_quickly()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The idle threads of PyTorch and NumPy would spin on the cores that other tests run on.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # TRL would report each trainer that a test makes to the Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

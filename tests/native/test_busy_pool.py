@@ -23,7 +23,8 @@ def test_a_product_is_right_after_thousands_of_kernels_on_devices_that_fill_the_
 
     with jax.set_mesh(jax.make_mesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))):
         mapped = jax.shard_map(on_device, in_specs=jax.P(), out_specs=jax.P("devices"), check_vma=False)
-        compiled = jax.jit(mapped).lower(left, right, 600).compile()
+        # It runs for long enough to repay optimising.
+        compiled = jax.jit(mapped).lower(left, right, 600).compile({"xla_backend_optimization_level": 2})
     assert "headway_norm" in compiled.as_text()
     # Which thread takes the product is left to chance.
     for _ in range(5):

@@ -6,6 +6,7 @@ import pytest
 
 from headway import cli
 from tests import tiny
+from tests.compiler import as_users_compile
 from tests.runs import Run, assert_close, read_chats, write_chats
 
 torch = pytest.importorskip("torch")
@@ -33,9 +34,11 @@ def mean_loss(model, tokenizer, chats):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """In a process of its own, so that the machine code is what users get."""
     folder = tmp_path_factory.mktemp("pytorch")
     run = Run(folder, data__eval=write_chats(folder / "held-out.jsonl", count=7, seed=1))
-    status = run.train(
+    with run.started(
+        env=as_users_compile(),
         train__steps=10,
         data__pack=False,
         data__shuffle=False,
@@ -43,8 +46,9 @@ def run(tmp_path_factory):
         optimizer__warmup_steps=2,
         optimizer__weight_decay=0.3,
         optimizer__clip_norm=2.0,
-    )
-    assert status == 0
+    ) as process:
+        printed = process.communicate()[1]
+    assert process.returncode == 0, printed
     return run
 
 
