@@ -1,101 +1,153 @@
-"""The compiled step, kept for a supervised run's later attempts, which then neither trace nor compile it.
+"""The compiled step, kept in the cache for later runs, and in a supervised run's folder for its other hosts.
 
-JAX's own cache would still trace and lower, and only process 0 writes to it.
+JAX's own cache always traces, trusts whoever can write to it, keeps a damaged entry, and cannot leave out a program.
 """
 
-import hashlib
-import hmac
+import os
 import pickle
-import platform
 import re
+import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from headway import assignment, native
+from headway import assignment, ops
+from headway.cache import cache_folder
+from headway.errors import Tell
 from headway.ops.cpu import calls
-from headway.plan import hardware
-from headway.training.job import Job
-from headway.training.starting import compile_update
+from headway.training import processes, starting
+from headway.training.flags import compiler_options, users_flags
+from headway.training.job import Job, precision_of
+from headway.training.program_keys import key_of_job, key_of_program
+from headway.training.program_store import ProgramStore
 
-SIGNATURE_BYTES = 32
+CACHE_BYTES = 2 * 2**30
+SWITCH, FOLDER = "jax_enable_compilation_cache", "jax_compilation_cache_dir"
+
+_switching_jax_cache = threading.Lock()
 
 
-def compiled_update(job: Job) -> jax.stages.Compiled:
-    # On a CPU, a loaded program with the collectives of several axes has deadlocked, where a compiled one has not.
-    in_layers = {axis for axis, size in job.layout.mesh_sizes.items() if size > 1} - {"data", "fsdp"}
-    if (own := assignment.current()) is None or (in_layers and jax.default_backend() == "cpu"):
-        return compile_update(job)
-    folder = Path(own.compiled) / _key(job)
-    path = folder / f"{jax.process_index()}.step"
+def start_compiling(job: Job, background: Executor, tell: Tell) -> Future[jax.stages.Compiled]:
+    """Needs neither data nor weights, so it goes on while they load. Every process calls it."""
+    finding = background.submit(_Step, job, _stores(job, tell))
     # All load or all compile, since a GPU compilation shares its tuning among the processes.
-    if sum(1 for _ in folder.glob("*.step")) == jax.process_count():
+    all_have_it = jax.process_count() == 1 or bool(processes.from_all(bool(finding.result().entry)).all())
+    return background.submit(lambda: finding.result().load_or_compile(all_have_it))
+
+
+def _stores(job: Job, tell: Tell) -> list[ProgramStore]:
+    # On a CPU, a loaded program with the collectives of several axes has deadlocked, where a compiled one has not.
+    axes = [axis for axis, size in job.layout.mesh_sizes.items() if size > 1]
+    if jax.default_backend() == "cpu" and axes not in ([], ["data"], ["fsdp"]):
+        return []
+    with _switching_jax_cache:
+        is_wanted = jax.config.values[SWITCH] and "xla_dump" not in users_flags()
+    stores = []
+    cache = ProgramStore(cache_folder(f"compiled-{os.geteuid()}"), most_bytes=CACHE_BYTES)
+    if cache.is_open_to_others():
+        tell(
+            f"Warning: others can write to {cache.folder}, so it keeps no compiled step. Remove that folder."
+        )
+    elif is_wanted:
+        stores.append(cache)
+    if own := assignment.current():
+        stores.append(ProgramStore(Path(own.compiled), own.secret))
+    return stores
+
+
+class _Step:
+    """A program is kept under its own key. Under the job's key is only that key, which saves the tracing."""
+
+    def __init__(self, job: Job, stores: list[ProgramStore]) -> None:
+        self._job, self._stores = job, stores
+        self._options = compiler_options(job.mesh, job.config.train.deterministic)
+        with jax.set_mesh(job.mesh):
+            self._kernels = self._backends()
+            self._job_key = key_of_job(job, self._options) if stores else None
+            self._key = (self._read(self._job_key) or b"").decode() or None
+            self.entry = self._read(self._key)
+            if stores and not self.entry:
+                self._key = key_of_program(self._traced, self._lowered, job.mesh, self._options)
+                self.entry = self._read(self._key)
+
+    def load_or_compile(self, may_load: bool) -> jax.stages.Compiled:
+        with jax.set_mesh(self._job.mesh):
+            compiled = self._load(self.entry) if may_load and self.entry else None
+            compiled = compiled or self._compile()
+            # A kernel that has failed its trial must fail it, and be reported, at the next start too.
+            has_passed_trials = self._backends() == self._kernels
+        if self._key and self.entry:
+            self._keep(self._key, self.entry)
+            if self._job_key and has_passed_trials:
+                self._keep(self._job_key, self._key.encode())
+        return compiled
+
+    @cached_property
+    def _traced(self) -> jax.stages.Traced:
+        return starting.trace_update(self._job)
+
+    @cached_property
+    def _lowered(self) -> jax.stages.Lowered:
+        return self._traced.lower()
+
+    def _backends(self) -> dict[str, str]:
+        return ops.backends(precision_of(self._job.config).dtype)
+
+    def _compile(self) -> jax.stages.Compiled:
+        if not self._key:
+            return self._lowered.compile(dict(self._options))
+        with _past_jax_cache():
+            compiled = self._lowered.compile(dict(self._options))
+        kernels = set(re.findall(r"custom_call @headway_(\w+)", self._lowered.as_text()))
+        self.entry = None
+        # Such as a user's optimiser whose state cannot be pickled. The next start then compiles again.
+        with suppress(Exception):
+            self.entry = pickle.dumps((kernels, serialize(compiled)))
+        return compiled
+
+    def _load(self, entry: bytes) -> jax.stages.Compiled | None:
         try:
-            return _load(path, own.secret, job)
+            kernels, (program, arguments, results) = pickle.loads(entry)
+            for kernel in kernels:
+                calls.registered(kernel)
+            devices = list(self._job.mesh.devices.flat)
+            return deserialize_and_load(program, arguments, results, execution_devices=devices)
         except Exception as error:
-            warnings.warn(f"{path} does not load ({error}), so the step is compiled again.", stacklevel=1)
-    with _afresh():
-        compiled = compile_update(job)
-    # A full disk, or a step that JAX cannot serialise, only makes restarts slower.
-    with suppress(OSError, ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
-        _store(compiled, path, own.secret)
-    return compiled
+            warnings.warn(f"The kept step does not load ({error}), so it is compiled again.", stacklevel=1)
+            return None
+
+    def _read(self, key: str | None) -> bytes | None:
+        return next(filter(None, (store.read(key) for store in self._stores)), None) if key else None
+
+    def _keep(self, key: str, content: bytes) -> None:
+        assignment.leave_if_stale()
+        for store in self._stores:
+            if store.read(key) != content:
+                store.write(key, content)
 
 
 @contextmanager
-def _afresh() -> Iterator[None]:
+def _past_jax_cache() -> Iterator[None]:
     """A CPU program from JAX's own cache serialises without its code, and fails only when it is run again."""
 
     def use_cache(is_used: bool) -> None:
-        jax.config.update("jax_enable_compilation_cache", is_used)
+        jax.config.update(SWITCH, is_used)
         compilation_cache.reset_cache()
 
-    was_used = jax.config.values["jax_enable_compilation_cache"]
-    use_cache(was_used and jax.default_backend() != "cpu")
-    try:
-        yield
-    finally:
-        use_cache(was_used)
-
-
-def _key(job: Job) -> str:
-    """What may differ between the attempts of one controller."""
-    config, layout = job.config, job.layout
-    program = (
-        config.model,
-        config.distill,
-        config.precision,
-        config.sharding,
-        layout.remat,
-        layout.microbatches,
-        layout.rows,
-    )
-    machine = (hardware.describe_devices(), platform.machine(), native.instruction_set(), jax.__version__)
-    return hashlib.sha256(repr((program, machine)).encode()).hexdigest()[:16]
-
-
-def _store(compiled: jax.stages.Compiled, path: Path, secret: str) -> None:
-    kernels = set(re.findall(r'custom_call_target="headway_(\w+)"', compiled.as_text() or ""))
-    content = pickle.dumps((kernels, serialize(compiled)))
-    assignment.leave_if_stale()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(hmac.digest(secret.encode(), content, "sha256") + content)
-    partial.replace(path)
-
-
-def _load(path: Path, secret: str, job: Job) -> jax.stages.Compiled:
-    """The file is a program, so it is opened only if it was signed with the run's secret."""
-    stored = path.read_bytes()
-    signature, content = stored[:SIGNATURE_BYTES], stored[SIGNATURE_BYTES:]
-    if not hmac.compare_digest(signature, hmac.digest(secret.encode(), content, "sha256")):
-        raise ValueError("this run did not write it")
-    kernels, (program, arguments, results) = pickle.loads(content)
-    for kernel in kernels:
-        calls.registered(kernel)
-    return deserialize_and_load(program, arguments, results, execution_devices=list(job.mesh.devices.flat))
+    with _switching_jax_cache:
+        if is_in_the_way := jax.default_backend() == "cpu" and all(
+            map(jax.config.values.get, (SWITCH, FOLDER))
+        ):
+            use_cache(False)
+        try:
+            yield
+        finally:
+            if is_in_the_way:
+                use_cache(True)

@@ -61,7 +61,7 @@ SUCCESSORS: dict[str, Options] = {
 def compiler_options(mesh: Mesh, deterministic: bool) -> Options:
     """Ours, less those that the user has set and those that this compiler refuses."""
     platform = mesh.devices.flat[0].platform
-    theirs = _users_flags()
+    theirs = set(re.findall(r"(?<!\S)--?(?:no)?(xla_\w+)", users_flags()))
     ours = ALWAYS.get(platform, {}) | (OVERLAP.get(platform, {}) if mesh.size > 1 else {})
     wanted = {
         name: value for name, value in ours.items() if theirs.isdisjoint([name, *SUCCESSORS.get(name, ())])
@@ -70,13 +70,13 @@ def compiler_options(mesh: Mesh, deterministic: bool) -> Options:
     return options | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
 
 
-def _users_flags() -> set[str]:
+def users_flags() -> str:
     given = os.environ.get("XLA_FLAGS", "")
     # XLA takes a value that starts with no flag as the name of a file of flags.
     if given and not given.lstrip().startswith("-"):
         with suppress(OSError):
             given = Path(given).read_text(errors="replace")
-    return set(re.findall(r"(?<!\S)--?(?:no)?(xla_\w+)", f"{given} {os.environ.get('LIBTPU_INIT_ARGS', '')}"))
+    return f"{given} {os.environ.get('LIBTPU_INIT_ARGS', '')}"
 
 
 def _accepted(options: Options, mesh: Mesh) -> Options:

@@ -1,8 +1,7 @@
 """What a user passes to `headway.train` beside the settings, and how a run remembers that it was passed."""
 
-import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -20,10 +19,11 @@ from headway.layers.routing import BALANCE
 from headway.models import Model
 from headway.ops.logit_losses import OfToken
 from headway.step.logit_losses import TokenLoss
-from headway.step.unstacking import OwnOptimizer, at_rate, has_own_rate, is_key, unstacked
+from headway.step.unstacking import OwnOptimizer, at_rate, has_own_rate, unstacked
 from headway.training import processes
 from headway.training.callbacks import Callback, is_free
 from headway.training.job import Job
+from headway.training.program_keys import digest_of_constants
 from headway.training.resuming import Earlier
 
 SCHEDULE = ("learning_rate", "schedule", "warmup_steps", "decay_steps", "final_fraction")
@@ -187,17 +187,4 @@ def _trace_optimizer(optimizer: OwnOptimizer, model: Model) -> str:
 def _fingerprint(function: Callable[..., Any], *inputs: Any) -> str:
     """Of what it computes, with every value that it closes over, whatever its name and its place."""
     traced = jax.make_jaxpr(function)(*inputs)
-    digest = hashlib.sha256(re.sub(r" at (0x[0-9a-f]+|\S+:\d+)", "", str(traced)).encode())
-    for constant in _constants(traced):
-        digest.update(np.asarray(jax.random.key_data(constant) if is_key(constant) else constant).tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """A program's text shows no array's values, and a jitted function within it keeps its own."""
-    yield from getattr(program, "consts", ())
-    for equation in program.eqns:
-        yield from (it.val for it in equation.invars if hasattr(it, "val"))
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(inner, "eqns"):
-                yield from _constants(inner)
+    return digest_of_constants(traced, re.sub(r" at (0x[0-9a-f]+|\S+:\d+)", "", str(traced)))[:16]

@@ -27,7 +27,6 @@ from headway.training.spikes import skipping
 
 
 def compile_update(job: Job) -> jax.stages.Compiled:
-    """Needs neither data nor weights, so it can run while they load."""
     options = compiler_options(job.mesh, job.config.train.deterministic)
     with jax.set_mesh(job.mesh):
         return trace_update(job).lower().compile(dict(options))
@@ -50,7 +49,9 @@ def trace_update(job: Job) -> jax.stages.Traced:
     )
     guarded, layout = skipping(bound, skips), saved_layout(job)
     rate = ceiling = jax.ShapeDtypeStruct((), jnp.float32)
-    step = jax.jit(guarded, donate_argnums=0, out_shardings=(shardings(layout), layout.step.sharding))
+    results = shardings(layout), layout.step.sharding
+    # With every argument kept, the program's text says which of them it reads.
+    step = jax.jit(guarded, donate_argnums=0, out_shardings=results, keep_unused=True)
     fixed = fixed_layout(job.model, job.mesh, config.sharding)
     if teacher := job.objective.teacher:
         fixed |= {TEACHER + name: it for name, it in fixed_layout(teacher, job.mesh).items()}
