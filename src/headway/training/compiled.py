@@ -23,9 +23,10 @@ from headway.cache import cache_folder
 from headway.errors import Tell
 from headway.ops.cpu import calls
 from headway.training import processes, starting
+from headway.training.blueprint import Blueprint
 from headway.training.flags import compiler_options, users_flags
 from headway.training.job import Job, precision_of
-from headway.training.program_keys import key_of_job, key_of_program
+from headway.training.program_keys import key_of_blueprint, key_of_program
 from headway.training.program_store import ProgramStore
 
 CACHE_BYTES = 2 * 2**30
@@ -43,35 +44,36 @@ def start_compiling(job: Job, background: Executor, tell: Tell) -> Future[jax.st
 
 
 def _stores(job: Job, tell: Tell) -> list[ProgramStore]:
-    # On a CPU, a loaded program with the collectives of several axes has deadlocked, where a compiled one has not.
-    axes = [axis for axis, size in job.layout.mesh_sizes.items() if size > 1]
-    if jax.default_backend() == "cpu" and axes not in ([], ["data"], ["fsdp"]):
-        return []
+    """On CPUs, a loaded program with collectives has deadlocked where a compiled one has not.
+
+    Restarts have never done so with `data` and `fsdp` alone. Other runs have too little to gain from the risk.
+    """
+    is_cpu = jax.default_backend() == "cpu"
+    cpu_axes = {axis for axis, size in job.layout.mesh_sizes.items() if size > 1 and is_cpu}
     with _switching_jax_cache:
         is_wanted = jax.config.values[SWITCH] and "xla_dump" not in users_flags()
     stores = []
-    cache = ProgramStore(cache_folder(f"compiled-{os.geteuid()}"), most_bytes=CACHE_BYTES)
-    if cache.is_open_to_others():
-        tell(
-            f"Warning: others can write to {cache.folder}, so it keeps no compiled step. Remove that folder."
-        )
-    elif is_wanted:
-        stores.append(cache)
-    if own := assignment.current():
+    if is_wanted and not cpu_axes:
+        cache = ProgramStore(cache_folder(f"compiled-{os.geteuid()}"), most_bytes=CACHE_BYTES)
+        if cache.is_open_to_others():
+            tell(f"Warning: others can write to {cache.folder}, so it keeps no compiled step. Remove it.")
+        else:
+            stores.append(cache)
+    if (own := assignment.current()) and cpu_axes <= {"data", "fsdp"}:
         stores.append(ProgramStore(Path(own.compiled), own.secret))
     return stores
 
 
 class _Step:
-    """A program is kept under its own key. Under the job's key is only that key, which saves the tracing."""
+    """A program is kept under its own key. Under its blueprint's is only that key, which saves the tracing."""
 
     def __init__(self, job: Job, stores: list[ProgramStore]) -> None:
         self._job, self._stores = job, stores
         self._options = compiler_options(job.mesh, job.config.train.deterministic)
         with jax.set_mesh(job.mesh):
             self._kernels = self._backends()
-            self._job_key = key_of_job(job, self._options) if stores else None
-            self._key = (self._read(self._job_key) or b"").decode() or None
+            self._shortcut = key_of_blueprint(Blueprint.of(job), self._options) if stores else None
+            self._key = (self._read(self._shortcut) or b"").decode() or None
             self.entry = self._read(self._key)
             if stores and not self.entry:
                 self._key = key_of_program(self._traced, self._lowered, job.mesh, self._options)
@@ -85,8 +87,8 @@ class _Step:
             has_passed_trials = self._backends() == self._kernels
         if self._key and self.entry:
             self._keep(self._key, self.entry)
-            if self._job_key and has_passed_trials:
-                self._keep(self._job_key, self._key.encode())
+            if self._shortcut and has_passed_trials:
+                self._keep(self._shortcut, self._key.encode())
         return compiled
 
     @cached_property

@@ -21,12 +21,12 @@ from headway.ops.logit_losses import OfToken
 from headway.step.logit_losses import TokenLoss
 from headway.step.unstacking import OwnOptimizer, at_rate, has_own_rate, unstacked
 from headway.training import processes
+from headway.training.blueprint import SCHEDULE
 from headway.training.callbacks import Callback, is_free
 from headway.training.job import Job
 from headway.training.program_keys import digest_of_constants
 from headway.training.resuming import Earlier
 
-SCHEDULE = ("learning_rate", "schedule", "warmup_steps", "decay_steps", "final_fraction")
 NUMBER = jax.ShapeDtypeStruct((), jnp.float32)
 OPTIMIZERS = "Pass an Optax transformation, or a function from the learning rate to one, such as optax.lion."
 

@@ -8,8 +8,9 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -20,20 +21,16 @@ from jax.sharding import Mesh
 
 import headway
 from headway import native, ops
+from headway.config.section import Section
 from headway.models.registry import known_families
 from headway.step.unstacking import is_key
+from headway.training.blueprint import Blueprint
 from headway.training.flags import Options, users_flags
-from headway.training.job import Job, precision_of
 
 # Raise this with any change to what an entry holds.
 VERSION = 1
-# The step reads none of these, or only what the model, the layout and the batch's shape say of them.
-NOT_IN_THE_STEP = (
-    *("model.", "data.", "checkpoint.", "evaluation.", "export.", "metrics."),
-    *("cluster.", "ray.", "slurm.", "kubernetes."),
-    *("train.out", "train.from_run", "train.steps", "train.epochs", "train.seed", "train.eval_every"),
-    *("optimizer.learning_rate", "optimizer.schedule", "optimizer.warmup_steps", "optimizer.decay_steps"),
-)
+# These place a process or name a folder, and differ between starts of the same program.
+UNRELATED_VARIABLES = re.compile("JAX_(COORDINATOR.*|LOCAL_DEVICE_IDS|LOG_COMPILES|.*CACHE.*)")
 # Taken on import: a supervised worker runs the code that its parent loaded, perhaps days before.
 _STARTED = psutil.Process().create_time()
 
@@ -48,21 +45,19 @@ def key_of_program(
     # JAX may pass large constants beside the program, whose text then lacks their values.
     constants = digest_of_constants(traced.jaxpr) if "jax.const" in text else None
     trees = str(lowered.in_tree), str(lowered.out_tree)
-    return _key(hashlib.sha256(text.encode()).hexdigest(), constants, trees, _compiler(mesh, options))
+    return _key(_digest(text.encode()), constants, trees, _compiler(mesh, options))
 
 
-def key_of_job(job: Job, options: Options) -> str | None:
+def key_of_blueprint(blueprint: Blueprint, options: Options) -> str | None:
     """From all that tracing depends on. None where that cannot be known, as in a program of the user's."""
     if not (_runs_only_headway() and (code := _installed_code())):
         return None
-    settings = {key: it for key, it in job.config.flat().items() if not key.startswith(NOT_IN_THE_STEP)}
-    batch = {name: (it.shape, it.dtype.name) for name, it in job.feeder().layout().items()}
-    # The estimates vary with the machine's memory, and with what the planner was left to choose.
-    layout = replace(job.layout, fits=True, memory_parts={}, time_parts={}, time_bound="")
-    step = settings, job.model, job.objective, job.optimizer, layout, batch
-    kernels = native.instruction_set(), ops.backends(precision_of(job.config).dtype)
+    kernels = native.instruction_set(), ops.backends(blueprint.precision.dtype)
+    # Tracing imports more of JAX, whose flags are not in its config before that.
+    variables = [it for it in os.environ.items() if it[0].startswith("JAX_")]
+    variables = sorted(it for it in variables if not UNRELATED_VARIABLES.fullmatch(it[0]))
     with suppress(TypeError):
-        return _key(step, code, kernels, jax.distributed.is_initialized(), _compiler(job.mesh, options))
+        return _key(blueprint, code, kernels, variables, _compiler(blueprint.mesh, options))
     return None
 
 
@@ -94,41 +89,40 @@ def _runs_only_headway() -> bool:
 
 
 def _installed_code() -> list[Any] | None:
-    """None if a file has changed since this process began, which may then run either version of it."""
+    """None if a file has changed since this process began, which may then run either version of it.
+
+    Headway's own are known by content. For the libraries, a size and a date suffice to show an edit by hand.
+    """
     files = []
-    for top in (folder for package in (headway, jax, optax) for folder in package.__path__):
+    for package in (headway, jax, optax):
+        for path in _code_files(package):
+            try:
+                status = path.stat()
+                mark = _digest(path.read_bytes()) if package is headway else (status.st_size, status.st_mtime)
+            except OSError:
+                return None
+            if status.st_ctime >= _STARTED:
+                return None
+            files.append((str(path), mark))
+    return [sorted(files), _distributions("")]
+
+
+def _code_files(package: ModuleType) -> Iterator[Path]:
+    for top in package.__path__:
         for folder, inner, names in os.walk(top):
             inner[:] = set(inner) - {"__pycache__"}
-            for path in (f"{folder}/{name}" for name in names if name.endswith((".py", ".so"))):
-                with suppress(FileNotFoundError):
-                    files.append((path, (status := os.stat(path)).st_size, status.st_ctime))  # noqa: PTH116
-    return [sorted(files), _distributions("")] if all(changed < _STARTED for *_, changed in files) else None
+            yield from (Path(folder, name) for name in names if name.endswith((".py", ".so")))
 
 
 def _compiler(mesh: Mesh, options: Options) -> list[Any]:
     """What decides how a program is compiled, and where the result may run."""
     own = jax.local_devices()[0]
-    flags = {name: repr(value) for name, value in jax.config.values.items() if "_cache" not in name}
-    devices = [
-        (it.id, it.process_index, it.device_kind, getattr(it, "coords", None)) for it in mesh.devices.flat
-    ]
-    return [
-        [
-            VERSION,
-            sys.version,
-            jax.__version__,
-            _distributions("jax|libtpu|nvidia"),
-            own.client.platform_version,
-        ],
-        [options, users_flags(), flags],
-        [
-            repr(mesh.abstract_mesh),
-            devices,
-            jax.process_index(),
-            (own.memory_stats() or {}).get("bytes_limit"),
-        ],
-        _processor() if own.platform == "cpu" else str(getattr(own, "compute_capability", "")),
-    ]
+    versions = VERSION, sys.version, jax.__version__, _distributions("jax|libtpu|nvidia")
+    flags = sorted((name, repr(value)) for name, value in jax.config.values.items() if "_cache" not in name)
+    place = jax.distributed.is_initialized(), jax.process_index()
+    device = own.client.platform_version, (own.memory_stats() or {}).get("bytes_limit")
+    machine = _processor() if own.platform == "cpu" else str(getattr(own, "compute_capability", ""))
+    return [versions, options, users_flags(), flags, mesh, place, device, machine]
 
 
 def _distributions(pattern: str) -> list[str]:
@@ -148,16 +142,29 @@ def _processor() -> list[Any]:
 
 
 def _key(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=_spelled).encode()).hexdigest()
+    return _digest(json.dumps(facts, default=_spelled).encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _spelled(value: Any) -> Any:
     """Anything but a plain description, such as a function, cannot be told from another by looking."""
-    if is_dataclass(value):
-        kind = type(value)
-        return [kind.__module__, kind.__qualname__, *(getattr(value, it.name) for it in fields(value))]
-    if isinstance(value, frozenset):
-        return sorted(value)
-    if isinstance(value, range):
-        return repr(value)
+    kind = type(value)
+    if is_dataclass(kind):
+        return [kind.__module__, kind.__qualname__, *(getattr(value, it.name) for it in fields(kind))]
+    match value:
+        case Section():
+            return dict(value)
+        case frozenset():
+            return sorted(value)
+        case range() | jax.ShapeDtypeStruct():
+            return repr(value)
+        case Mesh():
+            devices = value.devices.flat
+            places = [
+                (it.id, it.process_index, it.device_kind, getattr(it, "coords", None)) for it in devices
+            ]
+            return [repr(value.abstract_mesh), places]
     raise TypeError(f"{value!r} has no spelling")

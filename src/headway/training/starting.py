@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh, Sharding
 
 from headway import hf, hub, params
@@ -18,12 +17,12 @@ from headway.sharding.mesh import in_auto_mode, on_mesh
 from headway.sharding.placement import DEFAULTS
 from headway.step.objective import Batch
 from headway.step.optimizer import make_optimizer
-from headway.step.state import TEACHER, Arrays, State, first_state, fixed_layout, shardings, state_layout
-from headway.step.update import calibrate, update
+from headway.step.state import TEACHER, Arrays, State, first_state, fixed_layout, shardings
+from headway.step.update import calibrate
+from headway.training.blueprint import Blueprint
 from headway.training.flags import compiler_options
 from headway.training.inputs import Inputs
 from headway.training.job import Job, precision_of
-from headway.training.spikes import skipping
 
 
 def compile_update(job: Job) -> jax.stages.Compiled:
@@ -34,33 +33,11 @@ def compile_update(job: Job) -> jax.stages.Compiled:
 
 def trace_update(job: Job) -> jax.stages.Traced:
     """For the job's mesh, which must be active and may be abstract."""
-    config, skips = job.config, job.config.train.on_bad_loss == "skip"
-    bound = partial(
-        update,
-        model=job.model,
-        settings=config.optimizer,
-        precision=precision_of(config),
-        remat=job.layout.remat,
-        microbatches=job.layout.microbatches,
-        split=config.sharding,
-        objective=job.objective,
-        optimizer=job.optimizer,
-        in_place=not skips,
-    )
-    guarded, layout = skipping(bound, skips), saved_layout(job)
-    rate = ceiling = jax.ShapeDtypeStruct((), jnp.float32)
-    results = shardings(layout), layout.step.sharding
-    # With every argument kept, the program's text says which of them it reads.
-    step = jax.jit(guarded, donate_argnums=0, out_shardings=results, keep_unused=True)
-    fixed = fixed_layout(job.model, job.mesh, config.sharding)
-    if teacher := job.objective.teacher:
-        fixed |= {TEACHER + name: it for name, it in fixed_layout(teacher, job.mesh).items()}
-    return step.trace(layout, job.feeder().layout(), rate, ceiling, fixed)
+    return Blueprint.of(job).trace()
 
 
 def saved_layout(job: Job) -> State:
-    optimizer = make_optimizer(job.model, job.config.optimizer, own=job.optimizer)
-    return state_layout(job.model, optimizer, job.mesh, precision_of(job.config), job.config.sharding)
+    return Blueprint.of(job).state()
 
 
 def fixed_weights(job: Job) -> Arrays:
