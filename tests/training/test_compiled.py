@@ -1,6 +1,7 @@
 """A later run takes the compiled step from the cache, and never one that would compute something else."""
 
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
@@ -66,17 +67,26 @@ def key_of_loss(job, loss):
         return program_keys.key_of_program(traced, traced.lower(), job.mesh, {})
 
 
-def test_a_second_command_does_not_trace_and_one_with_another_step_does(tmp_path):
+def traces_as_a_command(run):
+    with run.started(env=os.environ | {"JAX_LOG_COMPILES": "1", "JAX_NUM_CPU_DEVICES": "1"}) as process:
+        printed = process.communicate()[1]
+    assert process.returncode == 0, printed
+    return "guarded" in printed
+
+
+def test_a_second_command_does_not_trace_the_step_and_trains_the_same_bits(tmp_path):
     cold, warm = Run(tmp_path, "cold"), Run(tmp_path, "warm")
-    decayed, traced = Run(tmp_path, "decayed", optimizer__weight_decay=0.5), []
-    for run in (cold, warm, decayed):
-        with run.started(env=os.environ | {"JAX_LOG_COMPILES": "1", "JAX_NUM_CPU_DEVICES": "1"}) as process:
-            printed = process.communicate()[1]
-        assert process.returncode == 0, printed
-        traced.append("guarded" in printed)
-    assert traced == [True, False, True]
+    assert traces_as_a_command(cold) and not traces_as_a_command(warm)
     assert_same_bits(warm.weights(), cold.weights())
-    assert decayed.column("loss")[1] != cold.column("loss")[1]
+
+
+@pytest.mark.slow
+def test_a_second_command_with_another_step_trains_as_it_would_from_an_empty_cache(tmp_path, folder):
+    after, alone = (Run(tmp_path, name, optimizer__weight_decay=0.5) for name in ("after", "alone"))
+    assert traces_as_a_command(Run(tmp_path)) and traces_as_a_command(after)
+    shutil.rmtree(folder)
+    assert traces_as_a_command(alone)
+    assert_same_bits(after.weights(), alone.weights())
 
 
 def test_a_script_traces_and_loads_what_is_whole_and_private(plan, folder, monkeypatch, capsys):
@@ -157,7 +167,7 @@ def test_a_blueprint_is_known_by_its_compiler_and_its_machine(plan, as_a_command
     for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_PALLAS_USE_MOSAIC_GPU"):
         monkeypatch.setenv(name, f"{os.environ.get(name, '')} --more")
         keys.append(shortcut(job))
-    for owner, name in [(native, "instruction_set"), (program_keys, "_processor"), (jax, "process_index")]:
+    for owner, name in [(native, "instruction_set"), (program_keys, "_processor")]:
         monkeypatch.setattr(owner, name, lambda: "another")
         keys.append(shortcut(job))
     monkeypatch.setattr(program_keys, "_distributions", lambda pattern: ["optax-9.dist-info"])

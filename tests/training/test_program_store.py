@@ -38,24 +38,19 @@ def test_what_others_can_write_is_not_read(store, name, mode):
 
 
 def test_another_users_folder_is_neither_read_nor_written(store, monkeypatch):
-    monkeypatch.setattr(os, "geteuid", lambda other=os.geteuid() + 1: other)
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
     store.write("b", b"program")
-    assert (store.read("a"), store.is_open_to_others(), os.listdir(store.folder)) == (
-        None,
-        True,
-        ["a.program"],
-    )
+    assert store.read("a") is None and store.is_open_to_others()
+    assert [path.name for path in store.folder.iterdir()] == ["a.program"]
 
 
 def test_in_a_shared_folder_only_the_secret_vouches_for_an_entry(store):
     store.folder.chmod(0o777)
     signed = replace(store, secret="ours")
     signed.write("b", b"program")
-    assert [signed.read("a"), signed.read("b"), replace(store, secret="theirs").read("b")] == [
-        None,
-        b"program",
-        None,
-    ]
+    assert signed.read("b") == b"program"
+    assert signed.read("a") is None and replace(store, secret="theirs").read("b") is None
 
 
 def test_the_entries_used_longest_ago_make_room(tmp_path):
@@ -77,7 +72,7 @@ def test_a_disk_that_takes_no_more_leaves_no_draft_and_is_still_read(store, monk
     monkeypatch.setattr(Path, "replace", refuse)
     monkeypatch.setattr(os, "utime", refuse)
     store.write("b", b"program")
-    assert (store.read("a"), os.listdir(store.folder)) == (b"program", ["a.program"])
+    assert (store.read("a"), [path.name for path in store.folder.iterdir()]) == (b"program", ["a.program"])
 
 
 def test_a_folder_that_cannot_be_made_keeps_nothing(store):
