@@ -36,7 +36,7 @@ def describe(config: Fields) -> Model:
 
 
 def _has_rope(config: Fields) -> list[bool]:
-    layers, interval = config.size("num_hidden_layers"), config.size("no_rope_layer_interval", 4)
+    layers, interval = standard.depth(config), config.size("no_rope_layer_interval", 4)
     # Despite the field's name, 1 marks a layer that has RoPE.
     marks = config.get("no_rope_layers", [(layer + 1) % interval != 0 for layer in range(layers)])
     if not isinstance(marks, list) or len(marks) < layers or any(mark not in (0, 1) for mark in marks):

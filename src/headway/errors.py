@@ -13,6 +13,11 @@ def tell(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+def first_line(error: object) -> str:
+    """Of a library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+
+
 class HeadwayError(Exception):
     """A run or a check failed. The message names the cause and the fix."""
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from headway.errors import InputError
+from headway.errors import InputError, first_line
 
 # Orbax's names, so that it too knows which steps are whole.
 COMMIT_FILE = "commit_success.txt"
@@ -178,8 +178,7 @@ class Shelf:
 
 
 def cause(error: BaseException) -> str:
-    text = getattr(error, "strerror", None) or str(error)
-    return text.strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
+    return first_line(getattr(error, "strerror", None) or error)
 
 
 def _sync(folder: str) -> None:

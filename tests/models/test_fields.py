@@ -36,6 +36,8 @@ def refusal(**changes):
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "qwen3_moe", "num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from headway import ops, sharding
-from headway.ops import distillation
+from headway.ops import distillation, on_targets
 from headway.ops.on_targets import Factors
 from tests.layouts.checking import QUICKLY
 from tests.runs import assert_close
@@ -22,7 +22,7 @@ MIX = {"weight": 0.7, "temperature": 2.5}
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(distillation, "CPU_TOKENS_AT_A_TIME", CHUNK)
+    monkeypatch.setattr(on_targets, "CPU_TOKENS_AT_A_TIME", CHUNK)
 
 
 def inputs(teacher_vocab=VOCAB):

@@ -10,9 +10,8 @@ import pytest
 
 from headway import models, sharding
 from headway.layers import Precision
-from headway.ops.distillation import CPU_TOKENS_AT_A_TIME
 from headway.ops.logit_losses import token_loss, with_z_loss
-from headway.ops.on_targets import Factors
+from headway.ops.on_targets import CPU_TOKENS_AT_A_TIME, Factors
 from headway.step.logit_losses import TokenLoss, WithZLoss
 from headway.step.state import shardings, weight_layout
 from headway.step.update import differentiate

@@ -11,7 +11,7 @@ import pytest
 from headway import cli, hf, hub, models
 from headway.config import Config
 from headway.config.loading import load
-from headway.ops import distillation
+from headway.ops import on_targets
 from headway.plan.tuning import all_frozen
 from headway.step.distillation import Distillation
 from headway.training.job import plan_job
@@ -101,7 +101,7 @@ def examples_of(batch):
 def test_a_step_on_packed_rows_has_pytorch_s_loss_and_gradients_and_no_full_logits(
     folders, monkeypatch, family, reverse, split
 ):
-    monkeypatch.setattr(distillation, "CPU_TOKENS_AT_A_TIME", CHUNK)
+    monkeypatch.setattr(on_targets, "CPU_TOKENS_AT_A_TIME", CHUNK)
     (_, model, weights), (source, teacher, taught) = (tiny.load(folders / it) for it in ("llama", family))
     frozen = all_frozen(teacher, source, Config().replace({"precision.compute": "float32"}))
     objective = Distillation(frozen, weight=WEIGHT, temperature=TEMPERATURE, reverse=reverse)

@@ -4,7 +4,6 @@ docs/bring-up.md defines the format.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from headway.drafts import replacing
 from headway.errors import InputError
 from headway.hf.tensor_file import read_header
 
@@ -56,14 +56,11 @@ def write(golden: Golden, path: Path) -> None:
     if golden.weights:
         metadata["shrunk_config"] = json.dumps(golden.shrunk_config)
         metadata["full_config"] = json.dumps(golden.full_config)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, partial, metadata)
-        partial.replace(path)
+        with replacing(path) as draft:
+            save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, draft, metadata)
     except (OSError, SafetensorError) as error:
-        if partial.exists():
-            partial.unlink()
         raise InputError(f"{path} cannot be written: {error}. Save the golden outputs elsewhere.") from error
 
 

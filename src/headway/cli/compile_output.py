@@ -2,6 +2,7 @@
 
 from headway.cli.plan_output import Summary
 from headway.cli.terminal import table
+from headway.sharding.placement import in_bytes
 
 PLATFORMS = {"cpu": "the CPU", "cuda": "CUDA", "tpu": "TPU"}
 
@@ -19,8 +20,8 @@ def format_compiled(found: Summary, plan: Summary) -> str:
             "",
         ]
         lines += [
-            f"Surprise: {each['name']} is {each['kind']} ({_bytes(each['bytes'])} a device): {each['cause']}"
-            for each in found["surprises"]
+            f"Surprise: {it['name']} is {it['kind']} ({in_bytes(it['bytes'])} a device): {it['cause']}"
+            for it in found["surprises"]
         ] or ["No large array is gathered or replicated by surprise."]
     for platform, lowered in found["lowered"].items():
         kernels = ", ".join(lowered["kernels"]) or "none"
@@ -38,8 +39,8 @@ def _collectives(rows: list[Summary]) -> list[str]:
     cells = [("Collective", "Over", "A step", "Bytes", "The largest")]
     for row in rows:
         more, largest = "+" if row["varies"] else " ", row["largest"]
-        example = f"{_bytes(largest['bytes'])}, {largest['parameter'] or largest['array']}"
-        counts = f"{row['count']:,}{more}", f"{_bytes(row['bytes'])}{more}"
+        example = f"{in_bytes(largest['bytes'])}, {largest['parameter'] or largest['array']}"
+        counts = f"{row['count']:,}{more}", f"{in_bytes(row['bytes'])}{more}"
         cells.append((row["kind"], " x ".join(row["axes"]), *counts, example))
     lines = table(cells, right=(2, 3))
     if any(row["varies"] for row in rows):
@@ -54,8 +55,3 @@ def _fault(fault: Summary) -> str:
         for name, it in fault["parameters"].items()
     ]
     return "\n  ".join(lines)
-
-
-def _bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from headway.errors import Tell
+from headway.errors import Tell, first_line
 
 QUEUE_LENGTH = 10_000
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 1.0, 60.0
@@ -107,7 +107,7 @@ class Courier:
             if self._is_open:
                 self._sink.close(self._run_failed)
         except Exception as error:
-            self._tell(f"{self._sink.name} did not close cleanly ({_describe(error)}).")
+            self._tell(f"{self._sink.name} did not close cleanly ({first_line(error)}).")
 
     def _try_sending(self) -> bool:
         batch: list[Sample] = []
@@ -125,7 +125,7 @@ class Courier:
                 self._queue = deque([*batch, *self._queue], maxlen=QUEUE_LENGTH)
             if not self._is_down:
                 self._tell(
-                    f"{self._sink.name} is down ({_describe(error)}). Training goes on, and it is retried."
+                    f"{self._sink.name} is down ({first_line(error)}). Training goes on, and it is retried."
                 )
             self._is_down = True
             return False
@@ -142,7 +142,3 @@ def close_all(couriers: Sequence[Courier], failed: bool) -> None:
         courier.start_closing(failed)
     for courier in couriers:
         courier.finish_closing(deadline)
-
-
-def _describe(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__

@@ -4,7 +4,6 @@ import json
 import mmap
 import os
 import re
-import threading
 import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,6 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from headway.cache import cache_folder
+from headway.drafts import replacing
 from headway.goodput.parsing import EVENT, PROGRESS, Parser, join
 from headway.goodput.tracks import Phases, Track, find_phases, in_order
 
@@ -110,19 +110,14 @@ def _store(file: BinaryIO, path: Path, prefix: _Prefix) -> None:
         "arrays": [(array.dtype.str, len(array)) for array in arrays],
     }
     target = _cache_file(path)
-    partial = target.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
     # With no cache the answer is the same, only slower.
     with suppress(OSError):
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as cache:
-                cache.write(json.dumps(header).encode() + b"\n")
-                for array in arrays:
-                    cache.write(bytes(-cache.tell() % 8))
-                    cache.write(array.data)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft, draft.open("wb") as cache:
+            cache.write(json.dumps(header).encode() + b"\n")
+            for array in arrays:
+                cache.write(bytes(-cache.tell() % 8))
+                cache.write(array.data)
 
 
 def _load(file: BinaryIO, path: Path) -> _Prefix | None:

@@ -15,6 +15,7 @@ from headway.layers.linear import Linear
 from headway.layers.norm import RMSNorm
 from headway.layers.rope import Rope
 from headway.layers.scope import Scope
+from headway.ops.attention import with_sinks
 from headway.params import Constant, Param, Part
 
 
@@ -157,9 +158,8 @@ def _norm_across_devices(norm: RMSNorm, weights: Weights, x: Array) -> Array:
     squares = sharding.total(jnp.sum(wide * wide, axis=-1, keepdims=True), "heads")
     wide *= jax.lax.rsqrt(squares / norm.size + norm.epsilon)
     if norm.scaled:
-        wide *= norm.zero_centered + sharding.own(weights[f"{norm.name}.weight"], "heads", 0).astype(
-            jnp.float32
-        )
+        scale = sharding.own(weights[f"{norm.name}.weight"], "heads", 0).astype(jnp.float32)
+        wide *= norm.zero_centered + scale
     return wide.astype(x.dtype)
 
 
@@ -216,6 +216,4 @@ def attend(
         window=window,
         soft_cap=soft_cap,
     )
-    if sinks is None:
-        return output
-    return (output * jax.nn.sigmoid(log_sum_exp - sinks)[..., None]).astype(output.dtype)
+    return with_sinks(output, log_sum_exp, sinks)

@@ -11,14 +11,14 @@ import os
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from headway.errors import InputError
+from headway.errors import InputError, Tell
 from headway.models.fields import Fields, UnsupportedModel
 from headway.models.model import Model
 
@@ -66,7 +66,7 @@ def register(path: str | Path) -> None:
     _registered.update(_load_file(Path(path).expanduser().resolve()))
 
 
-def describe(config: Mapping[str, Any], origin: str, tell: Callable[[str], None] | None = None) -> Model:
+def describe(config: Mapping[str, Any], origin: str, tell: Tell | None = None) -> Model:
     """The model that a config.json describes. Every field is honoured, known to be inert, or refused."""
     model, fields = attempt(config, origin, config.get("model_type"))
     if problems := fields.problems():
@@ -77,9 +77,9 @@ def describe(config: Mapping[str, Any], origin: str, tell: Callable[[str], None]
             "If it does, `headway model new` starts a family that can honour it.",
             problems,
         )
-    if tell and (dropouts := fields.dropouts()):
-        tell(f"Dropout is off, though the config of {origin} has {', '.join(dropouts)}.")
     if tell:
+        if dropouts := fields.dropouts():
+            tell(f"Dropout is off, though the config of {origin} has {', '.join(dropouts)}.")
         for notice in fields.notices():
             tell(notice)
     return model

@@ -1,6 +1,7 @@
 """What a layout makes of a model, known without devices: each weight's place, and what is wrong or wasteful."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from headway import sharding
@@ -40,7 +41,7 @@ def _linear_weights(model: Model) -> set[str]:
 def layout_faults(model: Model, sizes: Sizes, teacher: Model | None = None) -> list[str]:
     """Why the model, or a teacher in the same step, cannot be split in this way. Empty if they can."""
     sizes = {name: sizes.get(name, 1) for name in sharding.MESH_AXES}
-    faults = _own_faults(model, sizes)
+    faults = list(_own_faults(model, sizes))
     if teacher:
         faults += [f"in the teacher, {fault}" for fault in _own_faults(teacher, sizes)]
         if bool(model.unaware) != bool(teacher.unaware):
@@ -48,31 +49,26 @@ def layout_faults(model: Model, sizes: Sizes, teacher: Model | None = None) -> l
             cause = f"{', '.join(model.unaware + teacher.unaware)} did not set knows_axes"
             inside = (axis for axis in ("tensor", "sequence", "expert") if sizes[axis] > 1)
             faults += [f"sharding.{axis} cannot split only one of the two models: {cause}" for axis in inside]
-    return faults
+    return list(dict.fromkeys(faults))
 
 
-def _own_faults(model: Model, sizes: Sizes) -> list[str]:
-    faults: dict[str, None] = {}
+def _own_faults(model: Model, sizes: Sizes) -> Iterator[str]:
     if sizes["stage"] > len(model.blocks):
-        faults[f"sharding.stage = {sizes['stage']} is more than the model's {len(model.blocks)} layers"] = (
-            None
-        )
+        yield f"sharding.stage = {sizes['stage']} is more than the model's {len(model.blocks)} layers"
     for part in (model.embedding, model.position_embedding, model.layer_inputs):
         # These stand outside the blocks, where nothing can hand them whole tables or rows.
         if part and not vars(type(part)).get("knows_axes"):
             name = type(part).__name__
             for split in (split for split in ("tensor", "sequence") if sizes[split] > 1):
-                faults[f"sharding.{split} cannot split {name}, which does not set knows_axes"] = None
+                yield f"sharding.{split} cannot split {name}, which does not set knows_axes"
     if model.unaware:
-        return list(faults)
+        return
     for block in dict.fromkeys(model.blocks):
         for param in block.params().values():
             for axis, count in zip(param.axes, units(param), strict=True):
                 if axis in MUST_DIVIDE and count % (size := parts(RULES[axis], sizes)):
-                    name = RULES[axis][0]
-                    faults[f"sharding.{name} = {size} does not divide {count:,} {MUST_DIVIDE[axis]}"] = None
-        faults |= dict.fromkeys(fault for layer in block.walk() for fault in layer.objections(sizes))
-    return list(faults)
+                    yield f"sharding.{RULES[axis][0]} = {size} does not divide {count:,} {MUST_DIVIDE[axis]}"
+        yield from (fault for layer in block.walk() for fault in layer.objections(sizes))
 
 
 def layout_notes(model: Model, sizes: Sizes, settings: ShardingSettings = DEFAULTS) -> list[str]:
@@ -94,7 +90,7 @@ def layout_notes(model: Model, sizes: Sizes, settings: ShardingSettings = DEFAUL
         advice = "" if settings.shard_unmatched else " sharding.shard_unmatched = true splits them."
         notes.append(
             f"No rule splits these weights over {axis}, so its devices each hold a copy: {listed(unmatched)}."
-            f"{advice} Norms, biases and other vectors add at most {in_bytes(vectors)}."
+            f"{advice} Norms, biases and other vectors add at most {in_bytes(4 * vectors)}."
         )
     if undivided:
         notes.append(

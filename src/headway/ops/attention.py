@@ -50,9 +50,7 @@ def attention(
     output, log_sum_exp = attention_part(
         query, key, value, own, segments, query_offset=0 if query_offset is None else query_offset, **options
     )
-    if sinks is None:
-        return output
-    return (output * jax.nn.sigmoid(log_sum_exp - sinks)[..., None]).astype(output.dtype)
+    return with_sinks(output, log_sum_exp, sinks)
 
 
 def attention_part(
@@ -85,6 +83,13 @@ def attention_part(
     if runs_natively("attention", query, others=inputs):
         return cpu.attention((scale, window or 0, soft_cap or 0), *varying_alike(*inputs))
     return reference.attention(*inputs, scale=scale, window=window, soft_cap=soft_cap)
+
+
+def with_sinks(output: Array, log_sum_exp: Array, sinks: Float[Array, " heads"] | None) -> Array:
+    """What `attention_part` gave, less the share of the probability that each head's sink takes."""
+    if sinks is None:
+        return output
+    return (output * jax.nn.sigmoid(log_sum_exp - sinks)[..., None]).astype(output.dtype)
 
 
 def _check(

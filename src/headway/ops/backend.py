@@ -67,7 +67,7 @@ def backends(dtype: DTypeLike = "bfloat16") -> dict[str, str]:
     """What runs each op on the target platform in this type, as in {"attention": "native-avx512"}."""
     family = (native.instruction_set() or "").removesuffix("-bf16")
     found = {op: f"native-{family}" if runs_natively(op) else "reference" for op in OPS}
-    platform = _interpreted.value or target_platform()
+    platform = _kernel_platform()
     for op in ACCELERATED.get(platform, ()):
         faults = _faults.get((platform, op), {}).values()
         name = _accelerator_name(op, dtype) or "reference"
@@ -117,7 +117,7 @@ def accelerated(op: str, array: jax.Array, **variant: Any) -> Callable[..., Any]
 
     `variant` is what shapes the kernel, as its trial takes it. Each variant is tried once.
     """
-    platform = _interpreted.value or target_platform()
+    platform = _kernel_platform()
     if not _accelerator_name(op, array.dtype) or array.size == 0 or not _can_place(op, array):
         return None
     if op.startswith("attention") and (
@@ -129,7 +129,7 @@ def accelerated(op: str, array: jax.Array, **variant: Any) -> Callable[..., Any]
 
 def try_accelerator() -> list[str]:
     """Try each of the target's back ends now, and return the faults found."""
-    platform = _interpreted.value or target_platform()
+    platform = _kernel_platform()
     ops = [op for op in ACCELERATED.get(platform, ()) if _accelerator_name(op, "bfloat16")]
     return [fault for op in ops if (fault := _fault(platform, op, {}))]
 
@@ -150,13 +150,18 @@ def target_kind() -> str:
     return _target().device_kind
 
 
+def _kernel_platform() -> str:
+    """The one whose back ends are used: the target's, unless another's are `interpreted`."""
+    return _interpreted.value or target_platform()
+
+
 def _target() -> Any:
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
 
 
 def _accelerator_name(op: str, dtype: DTypeLike) -> str | None:
-    platform = _interpreted.value or target_platform()
+    platform = _kernel_platform()
     name, _ = ACCELERATED.get(platform, {}).get(op, (None, None))
     if _reference_only.value or jax.numpy.dtype(dtype) not in ACCELERATED_TYPES:
         return None

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from headway import sharding
-from headway.ops.accelerators import head as accelerator_head
 from headway.ops.backend import target_platform
 from headway.ops.on_targets import (
     Factors,
@@ -16,14 +15,8 @@ from headway.ops.on_targets import (
     log_totals,
     loss_on_targets,
     own_tokens,
+    tokens_at_a_time,
 )
-
-# Half of `head_loss`'s, since two models' logits are in hand.
-CPU_TOKENS_AT_A_TIME = 256
-
-
-def tokens_at_a_time(platform: str) -> int:
-    return CPU_TOKENS_AT_A_TIME if platform == "cpu" else accelerator_head.TOKENS_AT_A_TIME
 
 
 def distillation_loss(

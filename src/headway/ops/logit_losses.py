@@ -9,8 +9,15 @@ from jaxtyping import Array, Float, Int
 from headway import sharding
 from headway.ops.accelerators.blocks import padded
 from headway.ops.backend import target_platform
-from headway.ops.distillation import tokens_at_a_time
-from headway.ops.on_targets import Factors, Logits, Terms, cross_entropy, log_totals, loss_on_targets
+from headway.ops.on_targets import (
+    Factors,
+    Logits,
+    Terms,
+    cross_entropy,
+    log_totals,
+    loss_on_targets,
+    tokens_at_a_time,
+)
 
 OfToken = Callable[[Float[Array, " vocab"], Int[Array, ""]], Terms]
 

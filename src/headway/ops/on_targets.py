@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from headway import sharding
 from headway.ops.accelerators.blocks import padded
+from headway.ops.accelerators.head import TOKENS_AT_A_TIME
 from headway.ops.backend import runs_natively
 from headway.ops.linear import grouped_linear
 
@@ -23,6 +24,9 @@ Terms = dict[str, Array]
 # From a chunk's logits, its part of `by_token` and each frozen model's logits, to each term for each token, and
 # the gradient of the term "loss" by the first logits. Logits are float32, and -inf past the vocabulary's end.
 OfChunk = Callable[..., tuple[Terms, Logits]]
+
+# Half of `head_loss`'s, since a teacher's logits may be in hand too.
+CPU_TOKENS_AT_A_TIME = 256
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -37,6 +41,10 @@ class Factors:
     vocab: int = field(metadata={"static": True})
     scale: float = field(default=1.0, metadata={"static": True})
     soft_cap: float | None = field(default=None, metadata={"static": True})
+
+
+def tokens_at_a_time(platform: str) -> int:
+    return CPU_TOKENS_AT_A_TIME if platform == "cpu" else TOKENS_AT_A_TIME
 
 
 def loss_on_targets(

@@ -5,8 +5,8 @@ import math
 from headway.config.settings import Remat
 from headway.layers.dispatch import SLACK
 from headway.native.arguments import HEAD_TOKENS_AT_A_TIME
-from headway.ops import distillation
 from headway.ops.accelerators import head as accelerator_head
+from headway.ops.on_targets import tokens_at_a_time
 from headway.plan.sheets import GIB, Hardware
 from headway.plan.work import Pass, Schedule, Work
 from headway.sharding.table import Sizes
@@ -80,9 +80,8 @@ def _gathers_weights(sizes: Sizes) -> bool:
 
 
 def _copied(work: Work, sizes: Sizes) -> int:
-    """The frozen numbers that a CPU copies out of their stacks. One device reads a dense model's in place."""
-    is_in_place = math.prod(sizes.values()) == 1 and not work.has_experts
-    return 0 if is_in_place else work.held(sizes).halved
+    """The frozen numbers that a CPU copies out of their stacks. One device reads them in place."""
+    return work.held(sizes).halved if math.prod(sizes.values()) > 1 else 0
 
 
 def _kept(work: Work, part: Pass, sizes: Sizes, remat: Remat) -> float:
@@ -118,7 +117,7 @@ def _expert_room(sizes: Sizes) -> int:
 def _head_bytes(work: Work, sizes: Sizes, tokens: float, on_cpu: bool) -> float:
     vocab, width = math.ceil(work.model.vocab_size / sizes["tensor"]), work.model.width
     if work.teacher:
-        chunk = min(tokens, distillation.tokens_at_a_time("cpu" if on_cpu else "accelerator"))
+        chunk = min(tokens, tokens_at_a_time("cpu" if on_cpu else "accelerator"))
         # Both models' logits, their exponentials, and the gradient. The head's gradient is a running sum.
         return 4 * vocab * (4 * chunk + (1 + on_cpu) * width * work.trains_head)
     if on_cpu:

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import jinja2
 
+from headway.drafts import replacing
 from headway.errors import InputError
 from headway.exporters.settings import without_credentials
 from headway.report import wording
@@ -22,17 +22,13 @@ LISTED_INTERRUPTIONS = 500
 
 def write_page(runs: Sequence[Path], to: Path) -> None:
     page = render(runs)
-    partial = to.with_name(f".{to.name}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(page)
-        partial.replace(to)
+        with replacing(to) as draft:
+            draft.write_bytes(page)
     except OSError as error:
         raise InputError(
             f"{to} cannot be written ({error.strerror}). Choose another file with --to."
         ) from None
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
 
 
 def render(paths: Sequence[Path], is_live: bool = False) -> bytes:

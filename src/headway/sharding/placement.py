@@ -118,12 +118,12 @@ def _name(path: Any) -> str:
 def listed(shapes: Mapping[str, tuple[int, ...]]) -> str:
     """Largest first, each with its size in float32."""
     ordered = sorted(shapes.items(), key=lambda item: -math.prod(item[1]))
-    return ", ".join(f"{name} {list(shape)} ({in_bytes(math.prod(shape))})" for name, shape in ordered)
+    return ", ".join(f"{name} {list(shape)} ({in_bytes(4 * math.prod(shape))})" for name, shape in ordered)
 
 
-def in_bytes(numbers: int) -> str:
-    power = min(max((4 * numbers).bit_length() - 1, 0) // 10, 3)
-    return f"{4 * numbers / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+def in_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -13,7 +13,7 @@ from tempfile import NamedTemporaryFile
 from typing import IO, Any
 
 from headway.data.reading.files import File
-from headway.errors import InputError
+from headway.errors import InputError, first_line
 
 
 class _Blocks(io.RawIOBase):
@@ -98,5 +98,6 @@ def local_copy(file: File) -> Iterator[str]:
 
 
 def damaged(file: File, cause: object) -> InputError:
-    reason = str(cause).strip().partition("\n")[0].rstrip(".")
-    return InputError(f"{file.name} is damaged or incomplete ({reason}). Download or write it again.")
+    return InputError(
+        f"{file.name} is damaged or incomplete ({first_line(cause)}). Download or write it again."
+    )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from headway.errors import HeadwayError, InputError
+from headway.errors import HeadwayError, InputError, first_line
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # The stores' names for a value that changes whenever an object's content does.
@@ -73,7 +73,6 @@ def _explained(url: str) -> Iterator[None]:
         package = type(error).__module__.partition(".")[0]
         if package == "headway" or (package == "builtins" and not isinstance(error, OSError | ValueError)):
             raise
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise (InputError if isinstance(error, PermissionError) else HeadwayError)(
-            f"{url} cannot be read: {cause}. Check the address, the network and your credentials."
+            f"{url} cannot be read: {first_line(error)}. Check the address, the network and your credentials."
         ) from error

@@ -18,7 +18,7 @@ def describe(config: Fields) -> Model:
     config.require("moe_layer_freq", 1)
 
     attention, dense, sparse = _attention(config), standard.gated_mlp(config), _mixture(config)
-    layers, dense_layers = config.size("num_hidden_layers"), config.size("first_k_dense_replace", 3, least=0)
+    layers, dense_layers = standard.depth(config), config.size("first_k_dense_replace", 3, least=0)
     blocks = [
         standard.pre_norm_block(config, attention, dense if layer < dense_layers else sparse)
         for layer in range(layers)

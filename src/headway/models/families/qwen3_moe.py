@@ -40,5 +40,5 @@ def _mlps(config: Fields) -> list[Layer]:
     period, listed = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
         config.fail("mlp_only_layers", "must be a list of layers' numbers")
-    layers = range(config.size("num_hidden_layers"))
+    layers = range(standard.depth(config))
     return [dense if layer in listed or (layer + 1) % period else sparse for layer in layers]
