@@ -84,17 +84,25 @@ def test_the_adapters_gradients_are_those_of_one_device(name, frozen, sizes, opt
 
 
 @pytest.mark.parametrize(
-    ("compute", "remat"), [("float32", "none"), ("bfloat16", "none"), ("bfloat16", "full")]
+    ("name", "compute", "remat"),
+    [
+        ("llama", "float32", "none"),
+        ("llama", "bfloat16", "none"),
+        ("llama", "bfloat16", "full"),
+        ("mixtral", "bfloat16", "none"),
+        ("mixtral", "bfloat16", "full"),
+    ],
 )
-def test_one_cpu_multiplies_by_frozen_weights_where_they_lie(compute, remat):
+def test_one_cpu_multiplies_by_frozen_weights_where_they_lie(name, compute, remat):
     if not ops.backends("float32")["linear"].startswith("native"):
         pytest.skip("the native product is not in use")
-    model = adapted("llama", "bfloat16")
+    model = adapted(name, "bfloat16")
     layout = {
         name: jax.ShapeDtypeStruct(it.shape, it.fixed_as or "float32") for name, it in model.params.items()
     }
     trained = {name: layout.pop(name) for name, it in model.params.items() if it.is_trained}
     step = jax.jit(partial(differentiate, model, precision=Precision(compute), remat=remat, microbatches=1))
     program = step.lower(trained, layout, {}, batch_of(ROWS)).compile(QUICKLY).as_text()
-    # An MLP's matrix is 48 x 32, in each of three layers.
-    assert set(re.findall(r"\w+\[(?:\d,)?48,32\]", program)) == {"bf16[3,48,32]"}
+    # An MLP's matrix is 48 x 32: in each of three layers, or in four experts of each of two.
+    stacks = {"llama": {"bf16[3,48,32]"}, "mixtral": {"bf16[2,4,48,32]", "bf16[8,48,32]"}}
+    assert set(re.findall(r"\w+\[(?:\d,)*48,32\]", program)) == stacks[name]
