@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -44,6 +45,12 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--int8", action="store_true", help="run Headway in int8 too")
     parser.add_scoring()
+    parser.add_argument(
+        "--no-saving",
+        dest="saving",
+        action="store_false",
+        help="end each trainer after its last step, which leaves nothing to score",
+    )
     parser.add_settings()
     parser.add_json()
     return parser.parse_args(words)
@@ -56,6 +63,7 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
     timed = arguments.steps or (TIMED_STEPS_EMULATED if is_emulated else TIMED_STEPS)
     shape = WARMUP_STEPS + timed, arguments.rows, arguments.length
     work = open_workload(arguments.model, arguments.data, *shape, scratch)
+    work = replace(work, last_step=None if arguments.saving else len(work.steps))
     flops = flops_per_token(work.source, work.steps[WARMUP_STEPS:])
 
     entries = trainers.line_up(arguments.only, arguments.precision, has_bfloat16)
@@ -73,11 +81,12 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
             tell(f"{name} failed. {failure}")
             failures.append(f"{name} ({precision})")
             continue
-        tell(f"  {run.tokens_per_second:,.1f} tokens a second")
+        seconds = ", ".join(f"{step['seconds']:.2f}" for step in run.steps)
+        tell(f"  {run.tokens_per_second:,.1f} tokens a second; seconds of each step: {seconds}")
         shutil.rmtree(out / "checkpoints", ignore_errors=True)
         runs[name, precision] = run
 
-    losses = score(work, scratch) if arguments.scoring else {}
+    losses = score(work, scratch) if arguments.scoring and arguments.saving else {}
     # A shared machine's speed drifts, and the higher rate gives the lower shares.
     rates = {name: max(rate, rates[name]) for name, rate in gemm_rates(arguments.precision).items()}
     results = [

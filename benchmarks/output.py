@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,9 +32,14 @@ class Figure:
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """It also holds Headway's cache, so that the user's is neither read nor filled."""
-    with tempfile.TemporaryDirectory(prefix="headway-benchmark-") as scratch:
-        os.environ["HEADWAY_CACHE"] = str(Path(scratch, "cache"))
-        yield Path(scratch)
+    # As with Ctrl-C, the trainer is then ended and its gigabytes are deleted.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with tempfile.TemporaryDirectory(prefix="headway-benchmark-") as scratch:
+            os.environ["HEADWAY_CACHE"] = str(Path(scratch, "cache"))
+            yield Path(scratch)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def run_benchmark(

@@ -98,7 +98,8 @@ def first_step(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
 
 def larger_model(name: str, model: str | Path, given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
-    result = fine_tune(model, given, scratch, "--only", HEADWAY, TUNED)
+    fewer = f"--steps={max(1, given.steps // 2)}"
+    result = fine_tune(model, given, scratch, fewer, "--no-saving", "--only", HEADWAY, TUNED)
     ratio = result(HEADWAY).tokens_per_second / result(TUNED).tokens_per_second
     yield at_least(f"{name}, against tuned TRL", ratio, 2.5)
 
@@ -109,15 +110,8 @@ def pretraining(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     text = scratch / "python-manual.txt"
     text.write_text("\n".join(topics.values()) * (1 + (WARMUP_STEPS + steps) // 8), encoding="utf-8")
     flags = [f"--model={SMOL_135M}", f"--precision={given.precision}", f"--data={text}", f"--steps={steps}"]
-    flags += [
-        "--rows=1",
-        f"--length={LONG_ROW}",
-        "--set=model.init=random",
-        "--no-scoring",
-        "--only",
-        HEADWAY,
-    ]
-    share = run(finetune, scratch, *flags).results[0].gemm_share
+    flags += ["--rows=1", f"--length={LONG_ROW}", "--set=model.init=random", "--no-saving"]
+    share = run(finetune, scratch, *flags, "--only", HEADWAY).results[0].gemm_share
     yield at_least(f"Pre-training at {LONG_ROW:,} tokens a row, share of the GEMM rate", share, 0.6, "{:.0%}")
 
 
@@ -156,7 +150,11 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES), help="what to measure")
     parser.add_precision("bfloat16" if native.instruction_set() == "avx512-bf16" else "float32")
     parser.add_data()
-    parser.add_count("--steps", finetune.TIMED_STEPS, "timed steps, of which pre-training takes a quarter")
+    parser.add_count(
+        "--steps",
+        finetune.TIMED_STEPS,
+        "timed steps; the larger models take half, and pre-training a quarter",
+    )
     parser.add_scoring()
     parser.add_json()
     return parser.parse_args(words)
@@ -174,9 +172,7 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> Report:
             failures.append(f"{name}: {failure}")
             tell(failures[-1])
         shutil.rmtree(scratch / name)
-    method = (
-        f"{arguments.precision}; {arguments.steps} timed step(s) of {arguments.rows} x {ROW_LENGTH:,} tokens"
-    )
+    method = f"{arguments.precision}; up to {arguments.steps} timed step(s) of {arguments.rows} x {ROW_LENGTH:,} tokens"
     method += "" if arguments.precision == "bfloat16" else ". The targets are for bfloat16."
     return Report(f"{describe_hardware()}; kernels: {native.instruction_set()}", method, figures, failures)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.peers import OFFLINE, TUNED_MALLOC, peer_python
+from benchmarks.peers import OFFLINE, TUNED_ENVIRONMENT, peer_python
 from benchmarks.peers.job import CLIP_NORM, LEARNING_RATE, Job, count_tokens, examples_of
 from benchmarks.watch import HEADWAY_COMMAND, TrainerFailed, Watched, set_flags, watch
 from benchmarks.workload import Workload
@@ -17,7 +17,7 @@ COMPILE_ONCE = {"ACCELERATE_DYNAMO_USE_DYNAMIC": "true"}
 class Peer(NamedTuple):
     arguments: Sequence[str]
     """Its module in `benchmarks.peers`, and that module's arguments."""
-    environment: Mapping[str, str] = TUNED_MALLOC
+    environment: Mapping[str, str] = TUNED_ENVIRONMENT
     packages: tuple[str, int] = ("peers", 11)
     """The arguments of `peer_python`."""
 
@@ -26,7 +26,7 @@ PEERS = {
     TUNED: Peer(["trl_trainer", "tuned"]),
     "trl-defaults": Peer(["trl_trainer", "defaults"], {}),
     LOOP: Peer(["torch_loop"]),
-    COMPILED: Peer(["trl_trainer", "compiled"], TUNED_MALLOC | COMPILE_ONCE),
+    COMPILED: Peer(["trl_trainer", "compiled"], TUNED_ENVIRONMENT | COMPILE_ONCE),
     MAXTEXT: Peer(["maxtext_trainer"], packages=("maxtext", 12)),
 }
 NAMES = [HEADWAY, *PEERS]
@@ -46,7 +46,7 @@ def run_peer(peer: Peer, work: Workload, precision: str, out: Path, **more: Any)
     job = Job(str(work.source.folder.resolve()), precision, steps, str(out), length=work.length, **more)
     module, *arguments = peer.arguments
     command = [peer_python(*peer.packages), "-m", f"benchmarks.peers.{module}", *arguments, job.to_json()]
-    return _on_same_tokens(watch(command, out, {**OFFLINE, **peer.environment}), work)
+    return _on_same_tokens(watch(command, out, {**OFFLINE, **peer.environment}, work.last_step), work)
 
 
 def run_headway(
@@ -70,10 +70,8 @@ def run_headway(
     }
     places = ["--model", work.model, "--data", work.file, "--out", out]
     cache = {"HEADWAY_CACHE": f"{out}-cache"}
-    run = watch(
-        [*HEADWAY_COMMAND, "train", *places, *set_flags(settings)], out, {**cache, **(environment or {})}
-    )
-    return _on_same_tokens(run, work)
+    command = [*HEADWAY_COMMAND, "train", *places, *set_flags(settings)]
+    return _on_same_tokens(watch(command, out, {**cache, **(environment or {})}, work.last_step), work)
 
 
 def _on_same_tokens(run: Watched, work: Workload) -> Watched:

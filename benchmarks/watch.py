@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from resource import struct_rusage
 from typing import Any
@@ -20,6 +21,8 @@ from headway.errors import HeadwayError
 
 HEADWAY_COMMAND = (sys.executable, "-m", "headway")
 POLL_SECONDS = 0.1
+# Listing a process's children reads all of /proc, on a core that the trainer wants.
+POLLS_BETWEEN_LISTS = 10
 WARMUP_STEPS = 1
 
 
@@ -38,7 +41,8 @@ class Watched:
 
     @property
     def tokens_per_second(self) -> float:
-        return tokens_per_second(self.steps[WARMUP_STEPS:])
+        """Of the median step: a peer's heap still grows, and it still builds kernels, after its first."""
+        return statistics.median(tokens_per_second([step]) for step in self.steps[WARMUP_STEPS:])
 
 
 def set_flags(settings: Mapping[str, object]) -> list[str]:
@@ -67,10 +71,12 @@ def tokens_per_second(steps: list[dict[str, float]]) -> float:
     return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
 
 
-def watch(command: Sequence[str | Path], out: Path, environment: Mapping[str, str]) -> Watched:
-    """Runs a command that adds a line to `out/metrics.jsonl` as each step ends."""
+def watch(
+    command: Sequence[str | Path], out: Path, environment: Mapping[str, str], last_step: int | None = None
+) -> Watched:
+    """Runs a command that adds a line to `out/metrics.jsonl` as each step ends, to its end or to `last_step`."""
     metrics, log = out / "metrics.jsonl", out.with_name(out.name + ".log")
-    first_step_seconds, peak_bytes = None, 0
+    first_step_seconds, peak_bytes, steps = None, 0, 0
     with log.open("wb") as output:
         started, timestamp = time.perf_counter(), time.time()
         process = psutil.Popen(
@@ -81,18 +87,24 @@ def watch(command: Sequence[str | Path], out: Path, environment: Mapping[str, st
             stderr=subprocess.STDOUT,
         )
         try:
-            ended = 0
-            while not ended:
-                peak_bytes = max(peak_bytes, resident_bytes(process))
+            for poll in count():
+                if poll % POLLS_BETWEEN_LISTS == 0:
+                    family = [process, *process.children(recursive=True)]
+                peak_bytes = max(peak_bytes, resident_bytes(family))
+                if steps == last_step:
+                    process.kill()
                 time.sleep(POLL_SECONDS)
                 ended, status, usage = os.wait4(process.pid, os.WNOHANG)
-                if first_step_seconds is None and metrics.exists() and metrics.stat().st_size:
+                steps = metrics.read_text().count("\n") if metrics.exists() else 0
+                if steps and first_step_seconds is None:
                     first_step_seconds = time.perf_counter() - started
+                if ended:
+                    break
         except BaseException:
             process.kill()
             raise
     code = os.waitstatus_to_exitcode(status)
-    if code or first_step_seconds is None:
+    if (code and steps != last_step) or first_step_seconds is None:
         ending = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
         raise TrainerFailed(f"It ended with status {code}. The end of its output:\n{ending}")
     # The kernel's high-water mark catches what falls between two samples, but only for one process.
@@ -104,10 +116,9 @@ def high_water(usage: struct_rusage) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def resident_bytes(root: psutil.Process) -> int:
+def resident_bytes(processes: Sequence[psutil.Process]) -> int:
     total = 0
-    with suppress(psutil.NoSuchProcess):
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
     return total

@@ -31,6 +31,8 @@ class Workload:
     steps_file: Path
     held_out: Step
     """The examples of one more step."""
+    last_step: int | None = None
+    """After which a trainer is ended, where it need not save."""
 
 
 def open_workload(

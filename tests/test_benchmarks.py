@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import decoding, finetune, profiling, targets, trainers, tuning
 from benchmarks.peers import maxtext_trainer
-from benchmarks.watch import Watched
+from benchmarks.watch import Watched, watch
 from tests import tiny
 
 STEPS = [{"tokens": 100, "seconds": 50}, {"tokens": 100, "seconds": 2}, {"tokens": 200, "seconds": 4}]
@@ -17,6 +17,17 @@ def test_a_tokens_time_is_its_step_and_its_reference_pass_without_warm_up():
     reference = [{"tokens": 10, "seconds": 30}, {"tokens": 200, "seconds": 1}]
     side = tuning.measure(Watched(STEPS, 60, 2**30), {"loss": 1, "grad_norm": 1}, reference)
     assert side.tokens_per_second == pytest.approx(1 / (0.02 + 0.005))
+
+
+def test_one_slow_step_does_not_count_against_a_trainer():
+    assert Watched([*STEPS, {"tokens": 100, "seconds": 30}], 60, 2**30).tokens_per_second == 50
+
+
+def test_a_trainer_that_need_not_save_is_ended_after_its_last_step(tmp_path):
+    script = "import sys, time; from benchmarks.peers.job import StepLog; log = StepLog(sys.argv[1]); "
+    script += "log.add(3); log.add(4); time.sleep(600)"
+    run = watch([sys.executable, "-c", script, tmp_path / "run"], tmp_path / "run", {}, last_step=2)
+    assert [step["tokens"] for step in run.steps] == [3, 4]
 
 
 def test_trainers_with_different_gradients_fail_the_benchmark():

@@ -15,6 +15,8 @@ TUNED_MALLOC = {
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+# oneDNN builds a kernel for each shape, and keeps 1,024. Experts' products have several thousand shapes.
+TUNED_ENVIRONMENT = TUNED_MALLOC | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": str(2**16)}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -41,7 +43,7 @@ def peer_python(name: str = "peers", least_minor: int = 11) -> Path:
 
 def run_module(python: Path, module: str, *arguments: object) -> Any:
     """The JSON on the last line that it prints."""
-    environment = {**os.environ, **TUNED_MALLOC, **OFFLINE}
+    environment = {**os.environ, **TUNED_ENVIRONMENT, **OFFLINE}
     command = [python, "-m", module, *map(str, arguments)]
     done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     if done.returncode:
