@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from headway import cli
 from tests import runs, tiny
@@ -94,7 +95,9 @@ def keep(folder: Path, edition: Path) -> None:
 
 
 def record_answers(edition: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
+    """In float32 on any processor, as the tests will ask."""
+    in_float32 = mock.patch("headway.plan.defaults.has_fast_bfloat16", return_value=False)
+    with tempfile.TemporaryDirectory() as scratch, in_float32:
         found = asking.answers(asking.open_copy(edition, Path(scratch).resolve()))
     lines = (f"{json.dumps(name)}: {json.dumps(answers)}" for name, answers in found.items())
     (edition / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -64,7 +64,9 @@ def test_its_checkpoint_exports_to_the_model_that_its_release_wrote(kept, tmp_pa
 
 
 @pytest.mark.parametrize("kept", RUNS, indirect=True)
-def test_it_gives_the_reply_that_its_release_gave(kept):
+def test_it_gives_the_reply_that_its_release_gave(kept, monkeypatch):
+    # The kept replies are float32's, and bfloat16 tips a near tie.
+    monkeypatch.setattr("headway.plan.defaults.has_fast_bfloat16", lambda: False)
     assert_answers(asking.reply, kept)
 
 
