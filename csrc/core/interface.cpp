@@ -408,6 +408,15 @@ const char* hw_to_float8(const hw_threads* threads, hw_tensor x, hw_tensor scale
   });
 }
 
+const char* hw_sum_of_squares(const hw_threads* threads, hw_tensor x, hw_tensor total) {
+  return guarded([&] {
+    Arguments check;
+    const Matrix in = check.compute(x, "n"), out = check.floats(total, "t");
+    require(check['t'] == 1, "there must be one total");
+    *out.at<float>(0) = active_kernels().sum_of_squares(threads, in);
+  });
+}
+
 const char* hw_adamw(const hw_threads* threads, hw_tensor weight, hw_tensor gradient, hw_tensor mean,
                      hw_tensor variance, hw_tensor schedule, hw_tensor new_weight, hw_tensor new_mean,
                      hw_tensor new_variance, double beta1, double beta2, double epsilon, double weight_decay) {

@@ -135,6 +135,7 @@ struct Kernels {
   void (*largest_in_columns)(const hw_threads*, Matrix x, const float* factors, Matrix amax);
   void (*quantize_transposed)(const hw_threads*, Matrix x, const float* factors, const float* amax, Matrix values);
   void (*to_float8)(const hw_threads*, Matrix x, float scale, Matrix values);
+  float (*sum_of_squares)(const hw_threads*, Matrix x);
   void (*adamw)(const hw_threads*, const AdamW&);
 };
 

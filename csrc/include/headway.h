@@ -156,6 +156,9 @@ HW_API const char* hw_quantize_transposed(const hw_threads*, hw_tensor x, hw_ten
 /* Round x * scale to either FP8 type, and saturate. x and values [rows, columns], scale float32 [1] */
 HW_API const char* hw_to_float8(const hw_threads*, hw_tensor x, hw_tensor scale, hw_tensor values);
 
+/* x [size], total float32 [1] */
+HW_API const char* hw_sum_of_squares(const hw_threads*, hw_tensor x, hw_tensor total);
+
 /* One step of AdamW. All are [size], the moments are float32, and each result may be its own input's memory.
  * schedule is float32 [3 or 4]: the learning rate, 1 / (1 - beta1^step), 1 / (1 - beta2^step), and any factor on
  * the gradient. */

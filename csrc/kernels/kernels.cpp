@@ -23,7 +23,7 @@ extern const Kernels HW_TABLE = {
     multiply, multiply_few, multiply_int8, attention, attention_gradient, head_loss,
     norm, norm_gradient, gated, gated_gradient, rope,
     convolve, convolve_gradient, delta::forward, delta::backward, softmax, softmax_gradient,
-    quantize, largest_in_columns, quantize_transposed, to_float8, adamw,
+    quantize, largest_in_columns, quantize_transposed, to_float8, sum_of_squares, adamw,
 };
 
 }  // namespace headway

@@ -123,14 +123,13 @@ class Meddling(Layer):
     linear: Linear
 
     def __call__(self, weights, x, scope):
-        weight = weights["mix.weight"]
+        (weight,) = (each.astype(x.dtype) for each in weights.values())
         x = self.linear(weights, x) + self.linear({**weights, "mix.weight": 2 * weight}, x)
         return jax.checkpoint(self.linear)(weights, x) + x @ weight.T
 
 
-@pytest.mark.skipif(not runs_natively("linear"), reason="needs the CPU's kernel of linear")
 @pytest.mark.parametrize("remat", ["none", "full"])
-def test_a_matrix_is_read_in_its_stack_and_gets_its_gradient_whatever_a_layer_does_with_it(remat):
+def test_a_users_layer_finds_only_arrays_and_they_get_their_gradients_whatever_it_does(remat):
     llama = models.describe(tiny.llama_config(), "tiny")
     model = replace(llama, blocks=(Meddling(Linear("mix", 32, 32)),) * 3)
     weights = params.initialize(model.params, jax.random.key(0))
@@ -146,20 +145,22 @@ def test_a_matrix_is_read_in_its_stack_and_gets_its_gradient_whatever_a_layer_do
 
     found, expected = (jax.jit(jax.grad(lambda it, f=f: (f(it) ** 3).sum())) for f in (ours, by_hand))
     jax.tree.map(assert_close, found(weights), expected(weights))
-    assert re.search(r"@headway_linear\(.*tensor<3x32x32xf32>", found.lower(weights).as_text())
 
 
 @pytest.mark.skipif(not runs_natively("linear"), reason="needs the CPU's kernel of linear")
-def test_experts_are_read_in_their_stack():
+@pytest.mark.parametrize("remat", ["none", pytest.param("full", marks=pytest.mark.slow)])
+def test_matrices_and_experts_are_read_in_their_stacks(remat):
     config = tiny.llama_config(model_type="mixtral", num_hidden_layers=3, num_local_experts=5)
     model, weights = tiny.random_model(config | {"num_experts_per_tok": 2})
     gradient = jax.jit(
-        jax.grad(lambda it: (models.forward(model, it, *row(24), dtype="float32")[0] ** 3).sum())
+        jax.grad(lambda it: (models.forward(model, it, *row(24), dtype="float32", remat=remat)[0] ** 3).sum())
     )
     with ops.reference_only():
         expected = gradient(weights)
     jax.tree.map(assert_close, gradient(weights), expected)
-    assert re.search(r"@headway_linear\(.*tensor<15x\d+x32xf32>", gradient.lower(weights).as_text())
+    program = gradient.lower(weights).as_text()
+    for matrices in (3, 15):
+        assert re.search(rf"@headway_linear\(.*tensor<{matrices}x\d+x32xf32>", program)
 
 
 def test_a_capped_head_of_an_odd_vocabulary_gives_the_loss_of_its_own_logits():

@@ -50,6 +50,7 @@ KERNELS = {
     "quantize_transposed": ("x:ri f32:R f32:i i8:ir", ()),
     "to_float8": ("x:re f32:1 e4m3:re", ()),
     "to_float8 e5m2": ("x:re f32:1 e5m2:re", ()),
+    "sum_of_squares": ("x:i f32:1", ()),
     "adamw scaled": ("x:i w:i f32:i f32:i f32:4 x:i f32:i f32:i", (0.9, 0.99, 1e-8, 0.1)),
     "adamw": ("x:i w:i f32:i f32:i f32:3 x:i f32:i f32:i", (0.9, 0.99, 1e-8, 0.1)),
 }

@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import jax
@@ -104,7 +105,11 @@ def test_adamw_in_one_pass_clips_decays_and_keeps_its_state_as_optax_does():
         inputs = make_batch(PACKED), np.float32(0.01)
         step = jax.jit(partial(update, model=MODEL, in_place=in_place, **options), donate_argnums=0)
         step = step.lower(state, *inputs).compile()
-        assert ("headway_adamw" in step.as_text()) == in_place
+        program = step.as_text()
+        assert ("headway_adamw" in program) == in_place
+        if in_place:
+            shape = ",".join(map(str, WEIGHTS["model.layers.0-1.mlp.up_proj.weight"].shape))
+            assert not re.search(rf"f32\[{shape}\]\S* (copy|concatenate)\(", program)
         for _ in range(3):
             state, measured = step(state, *inputs)
             assert measured["grad_norm"] > 2 * settings.clip_norm

@@ -197,7 +197,9 @@ def _run_blocks(
 
 
 def _left_in_stacks(block: Layer, own: Weights) -> dict[str, Array]:
-    """The matrices that the CPU's kernel can take whole."""
+    """The matrices that the CPU's kernel can take whole. A user's layer finds nothing but its weights."""
+    if not all(type(layer).__module__.startswith("headway.") for layer in block.walk()):
+        return {}
     names = [f"{layer.name}.weight" for layer in block.walk() if type(layer) is Linear]
     # Split experts work in rounds, which differentiate all that they are given.
     if sharding.size("expert") == 1:

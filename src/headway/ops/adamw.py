@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from headway.ops.backend import runs_natively
-from headway.ops.cpu.calls import call, is_on_one_device, like
+from headway.ops.cpu import optimizer as cpu
+from headway.ops.cpu.calls import is_on_one_device
+from headway.ops.cpu.optimizer import Options, Stepped
 from headway.ops.shapes import check_floats, check_integers
 from headway.ops.varying import varying_alike
-
-Options = tuple[float, float, float, float]  # beta1, beta2, epsilon and the weight decay.
-Stepped = tuple[Array, Array, Array]
 
 
 def adamw(
@@ -50,13 +49,20 @@ def adamw(
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise ValueError(f"adamw: beta1 and beta2 must be at least 0 and below 1, not {beta1} and {beta2}.")
 
-    # 1 - beta ** step would lose most of its digits in the first steps.
-    corrections = [-1 / jnp.expm1(step * math.log(beta)) if beta else 1.0 for beta in (beta1, beta2)]
-    schedule = jnp.array([learning_rate, *corrections, gradient_scale], jnp.float32)
+    schedule = schedule_of(step, learning_rate, (beta1, beta2), gradient_scale)
     options, arrays = (beta1, beta2, epsilon, weight_decay), (weight, gradient, mean, variance, schedule)
     if has_kernel(weight, gradient, others=arrays):
         return _native(options, *varying_alike(*arrays))
     return _reference(options, *arrays)
+
+
+def schedule_of(
+    step: int | Array, rate: float | Array, betas: tuple[float, float], gradient_scale: float | Array
+) -> Float[Array, "4"]:
+    """The numbers that change from step to step, as the kernel takes them."""
+    # 1 - beta ** step would lose most of its digits in the first steps.
+    corrections = [-1 / jnp.expm1(step * math.log(beta)) if beta else 1.0 for beta in betas]
+    return jnp.array([rate, *corrections, gradient_scale], jnp.float32)
 
 
 def has_kernel(weight: Array, gradient: Array, others: Any = ()) -> bool:
@@ -75,12 +81,10 @@ def _reference(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _native(options: Options, *arrays: Array) -> Stepped:
-    operands = [array.ravel() for array in arrays]
-    in_place = {0: 0, 2: 1, 3: 2}
-    results = call("adamw", operands, [like(operands[each]) for each in in_place], *options, aliases=in_place)
-    weight, mean, variance = (result.reshape(arrays[0].shape) for result in results)
-    return weight, mean, variance
+def _native(
+    options: Options, weight: Array, gradient: Array, mean: Array, variance: Array, schedule: Array
+) -> Stepped:
+    return cpu.adamw(options, (weight, mean, variance), schedule, [gradient])
 
 
 @_native.defjvp

@@ -1,7 +1,6 @@
 """The update rule, and the learning rate of each step."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from headway import models, ops
+from headway import models
 from headway.config.optimizer import OptimizerSettings
 from headway.config.sharding import ShardingSettings
 from headway.models import Model
-from headway.ops.adamw import has_kernel
 from headway.params import Param
 from headway.sharding.collectives import mesh_sizes
 from headway.sharding.placement import DEFAULTS
@@ -57,34 +55,6 @@ def make_optimizer(
         optax.add_decayed_weights(settings.weight_decay, {name: it.decays for name, it in trained.items()}),
         optax.scale_by_learning_rate(learning_rate),
     )
-
-
-def goes_in_one_pass(settings: OptimizerSettings, gradients: dict[str, jax.Array]) -> bool:
-    """Whether `in_one_pass` is quicker than `make_optimizer`, which XLA's CPU compiler makes three passes of."""
-    is_adamw = (settings.name, settings.moments) == ("adamw", "float32")
-    return is_adamw and all(has_kernel(it, it) for it in gradients.values())
-
-
-def in_one_pass(
-    model: Model,
-    settings: OptimizerSettings,
-    before: tuple[dict[str, jax.Array], Any],
-    gradients: dict[str, jax.Array],
-    gradient_scale: float | jax.Array,
-    rate: jax.Array,
-) -> tuple[dict[str, jax.Array], optax.OptState]:
-    """The weights and the state that `make_optimizer`'s AdamW would give next."""
-    params, (weights, (adam, *stateless)) = model.params, before
-    count = optax.safe_increment(adam.count)
-    step = partial(ops.adamw, step=count, learning_rate=rate, gradient_scale=gradient_scale)
-    step = partial(step, beta1=settings.beta1, beta2=settings.beta2, epsilon=settings.epsilon)
-    weights, means, variances = dict(weights), dict(adam.mu), dict(adam.nu)
-    for name, gradient in gradients.items():
-        decay = settings.weight_decay * params[name].decays
-        weights[name], means[name], variances[name] = step(
-            weights[name], gradient, means[name], variances[name], weight_decay=decay
-        )
-    return weights, (optax.ScaleByAdamState(count, means, variances), *stateless)
 
 
 def _adafactor(params: dict[str, Param]) -> optax.GradientTransformation:

@@ -15,9 +15,10 @@ from headway.config.sharding import ShardingSettings
 from headway.layers import Precision
 from headway.models import Model
 from headway.sharding.placement import DEFAULTS
+from headway.step import native_adamw
 from headway.step.devices import EVERYWHERE, Devices
 from headway.step.objective import NEXT_TOKEN, Batch, Objective, Terms, term_counts, true_precision
-from headway.step.optimizer import goes_in_one_pass, in_one_pass, make_optimizer
+from headway.step.optimizer import make_optimizer
 from headway.step.state import Arrays, State
 from headway.step.unstacking import OwnOptimizer
 
@@ -43,15 +44,19 @@ def update(
     losses, gradients, statistics = differentiate(
         model, *arrays, batch, precision, remat, microbatches, split, objective
     )
-    norm = optax.tree.norm(gradients)
-    scale = jnp.minimum(1.0, settings.clip_norm / norm) if settings.clip_norm else 1.0
     before = state.trainable, state.optimizer
-    if in_place and optimizer is None and goes_in_one_pass(settings, gradients):
-        trainable, moments = in_one_pass(model, settings, before, gradients, scale, learning_rate)
+    if in_place and optimizer is None and native_adamw.can_take(settings, gradients):
+        pieces = native_adamw.in_pieces(model.params, gradients, remat == "none" and microbatches == 1)
+        norm = native_adamw.norm(pieces)
+        scale = _clipping(settings, norm)
+        trainable, moments = native_adamw.applied(
+            model.params, settings, before, pieces, scale, learning_rate
+        )
     else:
+        norm = optax.tree.norm(gradients)
         rule = partial(make_optimizer, model, settings, split=split, dtype=precision.dtype, own=optimizer)
         with true_precision(precision.dtype):
-            clipped = optax.tree.scale(scale, gradients)
+            clipped = optax.tree.scale(_clipping(settings, norm), gradients)
             trainable, moments = applied(rule, before, clipped, learning_rate, losses["loss"])
     measured = {
         **losses,
@@ -60,6 +65,10 @@ def update(
         "target_tokens": jnp.count_nonzero(batch["weights"]),
     }
     return State(state.step + 1, trainable, state.frozen, moments, statistics), measured
+
+
+def _clipping(settings: OptimizerSettings, norm: jax.Array) -> float | jax.Array:
+    return jnp.minimum(1.0, settings.clip_norm / norm) if settings.clip_norm else 1.0
 
 
 def applied(
