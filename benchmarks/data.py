@@ -19,7 +19,7 @@ import psutil
 from benchmarks.options import SMOL_135M, Parser
 from benchmarks.output import Figure, describe_hardware, scratch_folder
 from benchmarks.peers import peer_python, run_module
-from benchmarks.watch import HEADWAY_COMMAND, POLL_SECONDS, resident_bytes
+from benchmarks.watch import HEADWAY_COMMAND, POLL_SECONDS, family_of, resident_bytes
 from benchmarks.workload import GENERATED_EXAMPLES, write_word_problems
 from headway import data, hub
 from headway.config.data import DataSettings
@@ -84,7 +84,7 @@ def prepare(file: Path, tokenizer: hub.Source, folder: Path) -> tuple[int, float
     started, peak = time.perf_counter(), 0
     with psutil.Popen([*HEADWAY_COMMAND, *command], stdout=subprocess.PIPE) as process:
         while process.poll() is None:
-            peak = max(peak, resident_bytes(process))
+            peak = max(peak, resident_bytes(family_of(process)))
             time.sleep(POLL_SECONDS)
         if process.returncode:
             raise SystemExit("`headway data prepare` failed. Its message is above.")

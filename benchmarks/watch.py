@@ -89,7 +89,7 @@ def watch(
         try:
             for poll in count():
                 if poll % POLLS_BETWEEN_LISTS == 0:
-                    family = [process, *process.children(recursive=True)]
+                    family = family_of(process)
                 peak_bytes = max(peak_bytes, resident_bytes(family))
                 if steps == last_step:
                     process.kill()
@@ -114,6 +114,12 @@ def watch(
 def high_water(usage: struct_rusage) -> int:
     """A process's largest resident memory, in bytes."""
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def family_of(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        return [process, *process.children(recursive=True)]
+    return []
 
 
 def resident_bytes(processes: Sequence[psutil.Process]) -> int:
