@@ -5,8 +5,9 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import trainers
@@ -19,7 +20,7 @@ SHOWN = 12
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = .*? ([a-z][a-z-]*)\((.*)", re.MULTILINE)
 # Their time is that of the ops inside them.
 CONTAINERS = ("while", "call", "conditional")
-END = "end: "
+END, XLA = "end: ", "XLA: "
 
 Event = tuple[float, float, str]  # Its start and end in seconds, and its name.
 
@@ -29,7 +30,7 @@ class Report:
     hardware: str
     method: str
     seconds: dict[str, float]
-    """By op. Where XLA runs two at once, they add up to more than the step."""
+    """By op."""
     failures: list[str] = field(default_factory=list)
     version: int = 1
 
@@ -70,7 +71,7 @@ def name_ops(program: str) -> dict[str, str]:
         if kernel := re.search(r'custom_call_target="headway_(\w+)"', rest):
             names[name] = kernel[1]
         elif kind not in CONTAINERS:
-            names[name] = f"XLA: {name.partition('.')[0].removesuffix('_fusion')}"
+            names[name] = XLA + name.partition(".")[0].removesuffix("_fusion")
     return names
 
 
@@ -82,15 +83,28 @@ def read_events(path: Path) -> list[Event]:
 
 
 def seconds_by_op(events: Iterable[Event], names: dict[str, str]) -> Counter[str]:
-    """An op that hands its work to other threads returns at once, and a second event marks its end."""
+    """Each instant is shared by the kernels that run then, or else by XLA's ops: these wait for a kernel's threads."""
+    changes = sorted(
+        change for start, end, op in spans(events, names) for change in ((start, 1, op), (end, -1, op))
+    )
     seconds: Counter[str] = Counter()
-    counted_until: dict[str, float] = {}
+    running: Counter[str] = Counter()
+    for (now, change, changed), (then, _, _) in pairwise(changes):
+        running[changed] += change
+        ops = [op for op in +running if not op.startswith(XLA)] or list(+running)
+        for op in ops:
+            seconds[op] += (then - now) / len(ops)
+    return seconds
+
+
+def spans(events: Iterable[Event], names: dict[str, str]) -> Iterator[Event]:
+    """An op that hands its work to other threads returns at once, and a second event marks its end."""
+    began: dict[str, float] = {}
     for start, end, name in sorted(events):
         if (own := name.removeprefix(END)) in names:
-            since = start if own == name else counted_until.get(own, start)
-            seconds[names[own]] += max(0.0, end - since)
-            counted_until[own] = max(end, since)
-    return seconds
+            if own == name:
+                began[own] = start
+            yield began.get(own, start), end, names[own]
 
 
 def format_report(report: Report) -> str:

@@ -128,7 +128,7 @@ def commands(_: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
 def step_profile(given: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     seconds = run(profiling, scratch, f"--model={SMOL_135M}", *workload_flags(given)).seconds
-    in_xla = sum(each for name, each in seconds.items() if name.startswith("XLA"))
+    in_xla = sum(each for name, each in seconds.items() if name.startswith(profiling.XLA))
     yield Figure("Share of a step outside the native kernels", f"{in_xla / sum(seconds.values()):.0%}")
 
 

@@ -44,7 +44,8 @@ def test_a_profile_names_kernels_counts_a_loops_ops_once_and_waits_for_other_thr
 """
     events = [(0, 20, "while.2"), (0, 3, "ffi_call.1"), (2.5, 3, "end: ffi_call.1"), (10, 14, "ffi_call.1")]
     events += [(3, 4, "add_fusion.7"), (7, 8, "end: add_fusion.7"), (0, 21, "ThunkExecutor::Execute")]
-    assert profiling.seconds_by_op(events, profiling.name_ops(program)) == {"linear": 7, "XLA: add": 5}
+    events += [(9, 9.5, "add_fusion.7"), (15, 16, "end: add_fusion.7")]  # It waits for the second kernel.
+    assert profiling.seconds_by_op(events, profiling.name_ops(program)) == {"linear": 7, "XLA: add": 8}
 
 
 def test_maxtext_is_given_each_examples_own_targets():
