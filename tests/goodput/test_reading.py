@@ -141,6 +141,9 @@ def test_tensorboards_files_show_their_restarts(tmp_path):
     assert any("cut short" in note for note in account.notes)
 
 
+STEP_START = {"version": 1, "timestamp": EPOCH, "event": "phase_start", "phase": "step", "step": 1}
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -155,6 +158,8 @@ def test_tensorboards_files_show_their_restarts(tmp_path):
         ("steps.csv", b"step,time\n1,2.1\n2,1.9\n3,2.2\n4,2.0\n", "not how long it took"),
         ("steps.csv", b"step,time\n", "no row has both"),
         ("steps.csv", b"step,time\n1,46035.375\n2,46035.376\n", "spreadsheet's day numbers"),
+        ("array.json", json.dumps([STEP_START] * 2, indent=1).encode(), "row 1: this is an event"),
+        ("text.jsonl", json.dumps(STEP_START | {"timestamp": "2026-01-01"}).encode(), "a number of seconds"),
         ("new.jsonl", b'{"version": 2, "timestamp": 1, "event": "job_start"}\n', "Upgrade Headway"),
     ],
 )

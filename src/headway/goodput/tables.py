@@ -36,6 +36,7 @@ def read_table(path: Path, job: str | None) -> Evidence:
     if any(is_entry(unwrap(row)) for _, row in rows):
         return read_entries([unwrap(row) for _, row in rows], str(path), job)
     refuse_job(job, path)
+    _refuse_events(path, rows)
     names = dict.fromkeys(name for _, row in rows if isinstance(row, dict) for name in row)
     step, time = _find(names, _STEP_COLUMNS), _find(names, _TIME_COLUMNS)
     if step is None or time is None:
@@ -84,6 +85,16 @@ def _parse_step(text: str) -> int:
         if (number := float(text)).is_integer() and 0 <= number < 2**53 and not re.search(r"\.\d{3}$", text):
             return int(number)
     raise ValueError(f'"{text}" is not a step. Write a whole number, with no separators.')
+
+
+def _refuse_events(path: Path, rows: list[Row]) -> None:
+    """They have steps and times too, but a step's start would be taken for its end."""
+    for place, row in rows:
+        if isinstance(row, dict) and row.get("event") == "phase_start" and "phase" in row:
+            raise InputError(
+                f"{path}, {place}: this is an event, but the file is no event log. Write each event as a JSON "
+                'object on a line of its own, with "version": 1 and a "timestamp" that is a number of seconds.'
+            )
 
 
 def _require_clock(path: Path, column: str, times: list[float], steps: np.ndarray) -> None:
