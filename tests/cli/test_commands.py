@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +87,12 @@ def test_a_platform_that_is_absent_gets_a_message():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=absent)
     assert done.stdout.endswith("[1, 1]\n"), done.stderr
     assert "Fault: JAX cannot start" in done.stdout and "error: JAX cannot start" in done.stderr
+
+
+def test_a_character_that_the_terminal_lacks_is_escaped(tmp_path):
+    command = [sys.executable, "-m", "headway", "status", shutil.copytree(RELEASED, tmp_path / "café")]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert (done.returncode, rb"caf\xe9" in done.stdout) == (0, True), done.stderr
 
 
 def test_json_output_holds_nothing_that_a_library_prints(capfd, monkeypatch):

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import os
 import signal
 import sys
@@ -70,6 +71,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
     status = run(sys.argv[1:])
     if status:
         # An orderly exit would wait for a compilation in progress, and for peers that are stuck.
