@@ -109,6 +109,11 @@ const char* gated_gradient(const hw_threads* threads, hw_tensor gate, hw_tensor 
   });
 }
 
+GatedRows describe_gated_rows(Arguments& check, hw_tensor gate, hw_tensor up, hw_tensor shares, float linear,
+                              float cubic) {
+  return {check.compute(gate, "rc"), check.compute(up, "rc"), check.floats(shares, "r").at<float>(0), {linear, cubic}};
+}
+
 }  // namespace
 
 int32_t hw_interface_version(void) { return HW_INTERFACE_VERSION; }
@@ -286,6 +291,35 @@ const char* hw_gated_gelu(const hw_threads* threads, hw_tensor gate, hw_tensor u
 const char* hw_gated_gelu_gradient(const hw_threads* threads, hw_tensor gate, hw_tensor up, hw_tensor d_y,
                                    hw_tensor d_gate, hw_tensor d_up) {
   return gated_gradient(threads, gate, up, d_y, d_gate, d_up, {0, 0, true});
+}
+
+const char* hw_gated_rows(const hw_threads* threads, hw_tensor gate, hw_tensor up, hw_tensor shares, hw_tensor y,
+                          double linear, double cubic) {
+  return guarded([&] {
+    Arguments check;
+    const GatedRows in = describe_gated_rows(check, gate, up, shares, linear, cubic);
+    active_kernels().gated_rows(threads, in, check.compute(y, "rc"));
+  });
+}
+
+const char* hw_gated_rows_gradient(const hw_threads* threads, hw_tensor gate, hw_tensor up, hw_tensor shares,
+                                   hw_tensor d_y, hw_tensor d_gate, hw_tensor d_up, hw_tensor d_shares, double linear,
+                                   double cubic) {
+  return guarded([&] {
+    Arguments check;
+    const GatedRows in = describe_gated_rows(check, gate, up, shares, linear, cubic);
+    active_kernels().gated_rows_gradient(threads, in, check.compute(d_y, "rc"), check.compute(d_gate, "rc"),
+                                         check.compute(d_up, "rc"), check.floats(d_shares, "r").at<float>(0));
+  });
+}
+
+const char* hw_sum_rows(const hw_threads* threads, hw_tensor x, hw_tensor places, hw_tensor y) {
+  return guarded([&] {
+    Arguments check;
+    const Matrix in = check.compute(x, "rc"), out = check.compute(y, "sc");
+    const int32_t* const rows = check.integers(places, "st");
+    active_kernels().sum_rows(threads, in, rows, check['t'], out);
+  });
 }
 
 const char* hw_rope(const hw_threads* threads, hw_tensor x, hw_tensor cos, hw_tensor sin, hw_tensor y,

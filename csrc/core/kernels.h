@@ -113,6 +113,12 @@ struct Gate {
   bool is_normal = false;  // The exact GELU, in place of a sigmoid.
 };
 
+struct GatedRows {
+  Matrix gate, up;
+  const float* shares;
+  Gate form;
+};
+
 struct Kernels {
   void (*multiply)(const hw_threads*, const Product* products, Index count);
   void (*multiply_few)(const hw_threads*, const Product* products, Index count);  // Up to kFewRows rows.
@@ -125,6 +131,10 @@ struct Kernels {
   void (*gated)(const hw_threads*, Matrix gate, Matrix up, Matrix y, Gate);
   void (*gated_gradient)(const hw_threads*, Matrix gate, Matrix up, Matrix d_y, Matrix d_gate, Matrix d_up, Gate);
   void (*rope)(const hw_threads*, Matrix x, Matrix cos, Matrix sin, Matrix y, float direction);
+  void (*sum_rows)(const hw_threads*, Matrix x, const int32_t* places, Index terms, Matrix y);
+  void (*gated_rows)(const hw_threads*, const GatedRows&, Matrix y);
+  void (*gated_rows_gradient)(const hw_threads*, const GatedRows&, Matrix d_y, Matrix d_gate, Matrix d_up,
+                              float* d_shares);
   void (*convolve)(const hw_threads*, const Convolution&, Matrix y);
   void (*convolve_gradient)(const hw_threads*, const Convolution&, Matrix d_y, Matrix d_x, Matrix d_kernel);
   void (*delta_rule)(const hw_threads*, const DeltaRule&, Matrix output, Matrix last_memory);

@@ -112,6 +112,17 @@ HW_API const char* hw_gated_gelu(const hw_threads*, hw_tensor gate, hw_tensor up
 HW_API const char* hw_gated_gelu_gradient(const hw_threads*, hw_tensor gate, hw_tensor up, hw_tensor d_y,
                                           hw_tensor d_gate, hw_tensor d_up);
 
+/* hw_gated, with each row multiplied by its share. shares and d_shares float32 [rows] */
+HW_API const char* hw_gated_rows(const hw_threads*, hw_tensor gate, hw_tensor up, hw_tensor shares, hw_tensor y,
+                                 double linear, double cubic);
+HW_API const char* hw_gated_rows_gradient(const hw_threads*, hw_tensor gate, hw_tensor up, hw_tensor shares,
+                                          hw_tensor d_y, hw_tensor d_gate, hw_tensor d_up, hw_tensor d_shares,
+                                          double linear, double cubic);
+
+/* Each row of y is the sum of the rows of x at its places. A place outside x adds nothing.
+ * x [rows, columns], places int32 [sums, terms], y [sums, columns] */
+HW_API const char* hw_sum_rows(const hw_threads*, hw_tensor x, hw_tensor places, hw_tensor y);
+
 /* Rotate feature i with feature half + i, by the angle times `direction`: 1, or -1 for the gradient.
  * x and y [tokens, heads, head], cos and sin float32 [tokens, half] */
 HW_API const char* hw_rope(const hw_threads*, hw_tensor x, hw_tensor cos, hw_tensor sin, hw_tensor y,

@@ -56,17 +56,6 @@ struct Strip {
   }
 };
 
-// Lane i of the result is the sum of the lanes of vector i.
-HW_INLINE Floats sums_of_lanes(Floats (&vectors)[kLanes]) {
-  HW_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    HW_UNROLL for (int i = 0; i < half; ++i) {
-      const Words a = (Words)vectors[i], b = (Words)vectors[i + half];
-      vectors[i] = (Floats)interleave<0>(a, b) + (Floats)interleave<1>(a, b);
-    }
-  }
-  return vectors[0];
-}
-
 // A head's queries or keys at the length `scale`, and their gradients. Tokens -1 and `length` are zeros.
 class Directions {
  public:

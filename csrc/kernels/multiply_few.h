@@ -14,17 +14,6 @@ constexpr Index kDotColumns = kPanel / kLanes;
 // The terms of `kLanes` neighbouring elements of a result's row, yet to be summed along the lanes.
 using Terms = Floats[kLanes];
 
-// Lane i is the sum of the lanes of terms[i].
-HW_INLINE Floats sum_each(Terms& terms) {
-  HW_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    HW_UNROLL for (int i = 0; i < half; ++i) {
-      const Words a = (Words)terms[i], b = (Words)terms[i + half];
-      terms[i] = (Floats)interleave<0>(a, b) + (Floats)interleave<1>(a, b);
-    }
-  }
-  return terms[0];
-}
-
 // `left` has whole vectors, padded with zeros. Columns past the end of `right` repeat its last one.
 template <class T, bool kRounds, int kRows>
 void dot_tile(const Matrix& left, const Matrix& right, Index first_column, Terms* terms) {
@@ -70,7 +59,7 @@ void dot_products(const Product& product, std::integer_sequence<int, kRows...>) 
     }
     with_type(result.type, [&](auto type) {
       for (Index row = 0; row < result.rows; ++row) {
-        store(result.at<decltype(type)>(row, first), sum_each(terms[row]), result.columns - first);
+        store(result.at<decltype(type)>(row, first), sums_of_lanes(terms[row]), result.columns - first);
       }
     });
   }

@@ -95,6 +95,17 @@ HW_INLINE float sum_of_lanes(Floats vector) {
   return vector[0];
 }
 
+// Lane i of the result is the sum of the lanes of vector i.
+HW_INLINE Floats sums_of_lanes(Floats (&vectors)[kLanes]) {
+  HW_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    HW_UNROLL for (int i = 0; i < half; ++i) {
+      const Words a = (Words)vectors[i], b = (Words)vectors[i + half];
+      vectors[i] = (Floats)interleave<0>(a, b) + (Floats)interleave<1>(a, b);
+    }
+  }
+  return vectors[0];
+}
+
 HW_INLINE float max_of_lanes(Floats vector) {
   float largest = vector[0];
   for (int lane = 1; lane < kLanes; ++lane) largest = vector[lane] > largest ? vector[lane] : largest;

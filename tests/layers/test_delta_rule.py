@@ -2,13 +2,14 @@ import jax
 import numpy as np
 import pytest
 
-from headway import native, ops
 from headway.layers import GatedDelta, Scope
 from headway.ops.delta_rule import delta_rule
 from headway.ops.reference.delta_rule import CHUNK, in_chunks
+from tests.layers.back_ends import on_each_back_end
 from tests.layers.float64 import assert_close, assert_gradients, random_weights, sigmoid, widened
 
 KEY_HEADS, HEADS, KEY, VALUE = 2, 4, 6, 5
+KERNELS = ("convolve", "convolve_gradient", "delta_rule", "delta_rule_gradient")
 
 
 def recurrence(query, key, value, rate, log_decay, resets, memory):
@@ -92,22 +93,6 @@ def whole_inputs(length, earlier, key_size, value_size):
     return arrays, np.stack([np.ones(length), np.searchsorted([2, 3, 16], np.arange(length), "right") + 1])
 
 
-def on_each_back_end(function, arrays):
-    with ops.reference_only():
-        yield jax.jit(function)(arrays)
-    if native.is_available():
-        lowered = jax.jit(function).lower(arrays)
-        assert "headway_delta_rule" in lowered.as_text() and "headway_convolve" in lowered.as_text()
-        program = lowered.compile()
-        for instructions in native.instruction_sets():
-            results = []
-            for threads in (1, 3):
-                with native.forced(instructions=instructions, threads=threads):
-                    results.append(jax.device_get(program(arrays)))
-            jax.tree.map(np.testing.assert_array_equal, *results)
-            yield results[0]
-
-
 # The kernel walks in stretches of 16 tokens and strips of up to 64 values, and convolves 512 channels at a time.
 @pytest.mark.parametrize("sizes", [(1, 3, 6, 5), (32, 0, 16, 64), (37, 2, 35, 131)], ids=str)
 def test_each_back_end_gives_the_recurrence_and_its_gradients(sizes):
@@ -120,7 +105,7 @@ def test_each_back_end_gives_the_recurrence_and_its_gradients(sizes):
         return sum((each * probe).sum() for each, probe in zip(results, probes, strict=True)), results
 
     function = jax.grad(lambda arrays: probed(delta_rule, arrays), has_aux=True)
-    found = list(on_each_back_end(function, arrays))
+    found = list(on_each_back_end(function, arrays, KERNELS))
     assert_gradients(found[0][0], lambda arrays: probed(whole_op, arrays)[0], arrays)
     for gradients, results in found:
         jax.tree.map(assert_close, results, expected)
@@ -137,7 +122,7 @@ def test_in_bfloat16_each_back_end_stays_near_the_recurrence():
 
     function = jax.grad(summed, has_aux=True)
     exact = jax.jit(function)(arrays | {"inputs": arrays["inputs"].astype(np.float32)})[0]
-    for gradients, output in on_each_back_end(function, arrays):
+    for gradients, output in on_each_back_end(function, arrays, KERNELS):
         assert output.dtype == gradients["inputs"].dtype == jax.numpy.bfloat16
         assert_close(output, whole_op(**widened(arrays), segments=segments)[0], 2**-6)
         jax.tree.map(lambda found, expected: assert_close(found, expected, 2**-6), gradients, exact)

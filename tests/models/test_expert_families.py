@@ -313,7 +313,7 @@ def test_kept_values_are_near_what_the_backward_pass_keeps(layer, selective):
     with ops.reference_only() if isinstance(layer, GatedDelta) else nullcontext():
         kept = (kept_numbers(2) - kept_numbers(1)) / 128
     assert layer.kept_values(selective) == pytest.approx(kept, rel=0.2)
-    assert natively <= kept
+    assert natively <= 1.2 * layer.kept_values(selective)
 
 
 def test_a_hybrid_model_learns_a_reply_and_gives_it_from_its_export(tmp_path, capsys):

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from headway import sharding
 from headway.ops.backend import target_platform
+from headway.ops.experts import sum_rows, take_rows
 
 SLACK = 2
 
@@ -172,14 +173,13 @@ _in_rounds.defvjp(_rounds_forward, _rounds_backward)
 # Each of these two is the other's gradient. JAX would derive a scatter, which is slow and adds in any order.
 @jax.custom_vjp
 def _spread(x: Tokens, sources: Int[Array, " rows"], places: Choices) -> Rows:
-    return x.at[sources].get(mode="promise_in_bounds")
+    return take_rows(x, sources)
 
 
 @jax.custom_vjp
 def _collect(x: Rows, sources: Int[Array, " rows"], places: Choices) -> Tokens:
     """A place outside the rows belongs to another round."""
-    rows = (x.at[column].get(mode="fill", fill_value=0, wrap_negative_indices=False) for column in places.T)
-    return sum((each.astype(jnp.float32) for each in rows), jnp.float32(0)).astype(x.dtype)
+    return sum_rows(x, places)
 
 
 _spread.defvjp(

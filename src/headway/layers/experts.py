@@ -1,7 +1,6 @@
 """Dropless experts: tokens are sorted by expert, and each expert multiplies just its own."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from headway.layers.layer import Layer, Weights
 from headway.layers.linear import PRODUCT, Linear
 from headway.layers.routing import Route, Router, on_own_tokens
 from headway.layers.scope import Scope
+from headway.ops.experts import gated_rows
 from headway.params import Constant, Param, Part, Stored
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -80,7 +80,7 @@ class Experts(Layer):
             return checkpoint_name(product, PRODUCT)
 
         # With the shares applied before the last product, the backward pass needs none of its outputs.
-        hidden = _gated(self.activation, opening("gate_proj"), opening("up_proj"), shares)
+        hidden = gated_rows(self.activation, opening("gate_proj"), opening("up_proj"), shares)
         output = multiply(hidden, own["down_proj.weight"], sizes)
         if not self.bias:
             return output
@@ -144,10 +144,3 @@ class Mixture(Layer):
 
     def kept_values(self, selective: bool) -> float:
         return super().kept_values(selective) + (self.routed.router.width if self.shared_gate else 0)
-
-
-@partial(jax.checkpoint, static_argnums=0)
-def _gated(activation: ops.Activation | Clamped, gate: Array, up: Array, shares: Array) -> Array:
-    wide = gate.astype(jnp.float32), up.astype(jnp.float32)
-    hidden = activation(*wide) if isinstance(activation, Clamped) else ops.gated(*wide, activation)
-    return (hidden * shares).astype(gate.dtype)
