@@ -56,28 +56,42 @@ def listed(repository, *options):
     return set(call("git", "ls-files", *options, cwd=repository).stdout.splitlines())
 
 
+def built(kind, pattern, clone):
+    dist = clone.with_name("dist")
+    call("uv", "build", f"--{kind}", f"--python={OLDEST}", f"--out-dir={dist}", clone)
+    (file,) = dist.glob(pattern)
+    return file
+
+
 @pytest.fixture(scope="module")
-def origins(clone, tmp_path_factory):
-    dist = tmp_path_factory.mktemp("dist")
-    call("uv", "build", "--sdist", "--wheel", f"--python={OLDEST}", f"--out-dir={dist}", clone)
-    (wheel,), (archive,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
-    return {"wheel": wheel, "archive": archive, "git": f"git+{clone.as_uri()}"}
+def wheel(clone):
+    return built("wheel", "*.whl", clone)
 
 
-def test_the_wheel_holds_the_package_its_libraries_and_its_licences_and_no_more(clone, origins):
-    with zipfile.ZipFile(origins["wheel"]) as wheel:
-        files = {name for name in wheel.namelist() if not name.endswith("/")}
+@pytest.fixture(scope="module")
+def archive(clone):
+    return built("sdist", "*.tar.gz", clone)
+
+
+@pytest.fixture(scope="module")
+def git(clone):
+    return f"git+{clone.as_uri()}"
+
+
+def test_the_wheel_holds_the_package_its_libraries_and_its_licences_and_no_more(clone, wheel):
+    with zipfile.ZipFile(wheel) as opened:
+        files = {name for name in opened.namelist() if not name.endswith("/")}
     about = {name for name in files if ".dist-info/" in name}
     package = {name.removeprefix("src/") for name in listed(clone, "src")}
     assert files - about == package | {"headway/native/libheadway.so", "headway/native/libheadway_xla.so"}
     assert "headway/py.typed" in files
     assert sum(name.endswith("/LICENSE") for name in about) == 2
-    assert "-py3-none-" in origins["wheel"].name
+    assert "-py3-none-" in wheel.name
 
 
-def test_the_archive_holds_the_repository_and_nothing_that_lies_beside_it(clone, origins):
-    with tarfile.open(origins["archive"]) as archive:
-        files = {member.name.partition("/")[2] for member in archive if member.isfile()}
+def test_the_archive_holds_the_repository_and_nothing_that_lies_beside_it(clone, archive):
+    with tarfile.open(archive) as opened:
+        files = {member.name.partition("/")[2] for member in opened if member.isfile()}
     assert files == {name for name in listed(clone) if not name.startswith(".")} | {"PKG-INFO"}
 
 
@@ -93,14 +107,14 @@ def test_the_archive_holds_the_repository_and_nothing_that_lies_beside_it(clone,
         ("git", NEWEST),
     ],
 )
-def test_a_fresh_install_fine_tunes_on_the_native_kernels(origins, tmp_path, origin, python):
+def test_a_fresh_install_fine_tunes_on_the_native_kernels(request, tmp_path, origin, python):
     """The oldest Python gets the lower bound of every dependency, and the newest their newest releases."""
     # One path for each Python keeps its bytecode valid, and writing that is most of a first run's time.
     environment, bytecode = tmp_path.parent / f"python{python}", str(tmp_path.parent / "bytecode")
     call("uv", "venv", "--clear", f"--python={python}", environment, cwd=tmp_path)
     needs = [Requirement(each) for each in framework.dynamic_metadata(SETTINGS, {})["dependencies"]]
     bounds = [f"{need.name}=={min(Version(it.version) for it in need.specifier)}" for need in needs]
-    wanted = [origins[origin], *(bounds if python == OLDEST else [])]
+    wanted = [request.getfixturevalue(origin), *(bounds if python == OLDEST else [])]
     call("uv", "pip", "install", f"--python={environment}", *wanted, cwd=tmp_path)
 
     listing = call("uv", "pip", "list", f"--python={environment}", "--format=json", cwd=tmp_path).stdout

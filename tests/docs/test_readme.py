@@ -35,7 +35,9 @@ def test_the_job_ends_with_a_model_that_replies_in_transformers_as_it_does_here(
         if program == "headway" and arguments[0] == "train":
             train_through_a_kill(arguments, run)
         elif program == "headway":
-            assert cli.run(arguments) == 0, capsys.readouterr().err
+            # An untrained model's likeliest tokens are close, and transformers computes this one in float32.
+            exactly = ["--set=precision.compute=float32"] * (arguments[0] == "generate")
+            assert cli.run(arguments + exactly) == 0, capsys.readouterr().err
             printed[arguments[0]] = capsys.readouterr().out
     assert list(printed) == ["data", "plan", "goodput", "report", "generate", "export"]
     assert "crash" in printed["goodput"] and "crash" in (run / "report.html").read_text()
