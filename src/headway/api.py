@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headway import lineage
+from headway import interpreter, lineage
 from headway.claiming import folder_for_training
 from headway.config import Config, loading
 from headway.errors import InputError, tell
@@ -73,8 +73,9 @@ def run_training(
     if (supervised or _differs(config, "cluster")) and not _is_placed(config):
         return _train_supervised(config, started)
     require_jax("training")
-    from headway.training.own import NOTHING
-    from headway.training.run import train
+    with interpreter.starting_up():
+        from headway.training.own import NOTHING
+        from headway.training.run import train
 
     return train(config, tell, started, own or NOTHING)
 

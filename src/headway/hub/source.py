@@ -150,6 +150,11 @@ def fetch_weights(source: Source) -> list[Path]:
     return [source.folder / name for name in names]
 
 
+def has_weights(source: Source) -> bool:
+    """Whether they need no download."""
+    return all((source.folder / name).is_file() for name in weight_file_names(source))
+
+
 def weight_file_names(source: Source) -> list[str]:
     # As in transformers, a single file wins over an index that an earlier save left behind.
     if source.files([WEIGHTS]) or not source.files([WEIGHT_INDEX]):

@@ -77,15 +77,17 @@ class Loop:
         state, measured = self.update(
             state, batch, np.float32(rate or 0), np.float32(self.guard.ceiling), self.fixed
         )
-        targets = int(np.count_nonzero(own["weights"]))
-        lengths, running = example_lengths(own["segments"]), (self.job.model, self.job.objective.teacher)
-        flops = sum(models.training_flops(model, lengths, targets) for model in running if model)
-        flops /= self.inputs.feeder.readers
+        flops = self._flops(own)  # While the devices work.
         values = {name: value.item() for name, value in jax.device_get(measured).items()}
         metrics = {"step": number, "loss": values.pop("loss"), "learning_rate": rate, **values}
         if rate is None:
             del metrics["learning_rate"]
         return Step(number, state, self.fixed, metrics, number == self.inputs.steps, flops)
+
+    def _flops(self, own: HostBatch) -> float:
+        lengths, targets = example_lengths(own["segments"]), int(np.count_nonzero(own["weights"]))
+        running = (model for model in (self.job.model, self.job.objective.teacher) if model)
+        return sum(models.training_flops(it, lengths, targets) for it in running) / self.inputs.feeder.readers
 
     def _exchange_votes(self, step: Step) -> dict[str, np.ndarray]:
         votes: dict[str, float] = {"signal": self.stop.signal}

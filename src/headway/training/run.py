@@ -1,15 +1,11 @@
 """One start of a run: claim the folder, prepare, loop and export."""
 
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from importlib import import_module
 
 import jax
 
-from headway import assignment, hf, native
+from headway import assignment, interpreter, native
 from headway.checkpoint.best import Standing
 from headway.checkpoint.catalogue import Tier
 from headway.claiming import claim, folder_for_training
@@ -23,13 +19,11 @@ from headway.step.state import Arrays
 from headway.training import announcing, judging, processes
 from headway.training.branching import Parent
 from headway.training.compile_times import recording_compilations
-from headway.training.compiled import start_compiling
 from headway.training.exporting import export_weights
-from headway.training.inputs import Inputs, open_inputs
 from headway.training.job import Job, plan_job, with_absolute_paths
 from headway.training.own import NOTHING, Own
+from headway.training.preparing import prepare
 from headway.training.resuming import Earlier
-from headway.training.sampling import Sampler
 from headway.training.start import Start
 from headway.training.tiers import Tiers
 
@@ -50,45 +44,26 @@ def train(config: Config, tell: Tell, started: float | None = None, own: Own = N
             processes.barrier()
         events = Recorder(folder.events, jax.process_index())
         with events.job(started), recording_compilations(events):
-            return _train(
-                config, folder, events, tell if processes.is_leader() else lambda text: None, started, own
-            )
+            return _train(config, folder, events, tell if processes.is_leader() else _silent, started, own)
 
 
 def _train(
     config: Config, folder: RunFolder, events: Recorder, tell: Tell, started: float | None, own: Own
 ) -> Outcome:
-    with events.phase("init", since=started):
-        tiers = Tiers(folder, config.checkpoint, events)
-        job, earlier, parent = _plan(config, tiers, own, tell)
-
-    with events.phase("preparation"), _in_background() as background:
-        # A run compiles while it opens its data, unless it may have nothing left to do.
-        update = None if earlier and folder.model.exists() else start_compiling(job, background, tell)
-        inputs = _open_data(job, earlier, parent, tell)
-        job = replace(job, config=inputs.config)
-        if earlier and earlier.is_finished(job.config, inputs.steps):
-            return _leave_finished(earlier, inputs.steps, tell)
-        _check_what_follows(job, inputs, earlier, parent)
-        sampler = Sampler.open(job, inputs)
-        update = update or start_compiling(job, background, tell)
-        background.submit(
-            import_module, "grain"
-        )  # The first batch needs it, and loading weights needs no Python.
-        announcing.plan(job, inputs.steps, tell)
-
+    with interpreter.starting_up():
+        with events.phase("init", since=started):
+            tiers = Tiers(folder, config.checkpoint, events)
+            job, earlier, parent = _plan(config, tiers, own, tell)
+        with events.phase("preparation"):
+            prepared = prepare(job, earlier, parent, tell)
+    if prepared is None:
+        return _leave_finished(folder, tell)
+    start = Start(prepared, earlier, parent, tiers, events, tell, own.callbacks)
     with jax.set_mesh(job.mesh):
-        start = Start(job, inputs, earlier, parent, sampler, tiers, events, tell, own.callbacks)
-        state = start.train(update)
-        last, weights = int(state.step), state.weights
-        del state  # The export needs the optimiser's room.
+        weights, last = start.train()
         with events.phase("export"):
-            _export(weights, job, folder, last, start.why_it_ends() if last < inputs.steps else None)
-
-    tell(f"Finished at step {last}. The model is in {folder.model}.")
-    if processes.is_leader():
-        announcing.ending(folder, Standing.of(start.notes), tell)
-    return folder.outcome(last)
+            _export(weights, start, last)
+    return _finish(folder, last, Standing.of(start.notes), tell)
 
 
 def _plan(config: Config, tiers: Tiers, own: Own, tell: Tell) -> tuple[Job, Earlier | None, Parent | None]:
@@ -113,49 +88,33 @@ def _plan(config: Config, tiers: Tiers, own: Own, tell: Tell) -> tuple[Job, Earl
     return job, earlier, parent
 
 
-@contextmanager
-def _in_background() -> Iterator[Executor]:
-    """Its work goes on after the block."""
-    threads = ThreadPoolExecutor(2)
-    try:
-        yield threads
-    finally:
-        threads.shutdown(wait=False)
-
-
-def _open_data(job: Job, earlier: Earlier | None, parent: Parent | None, tell: Tell) -> Inputs:
-    if parent:
-        return open_inputs(job, tell, partial(parent.offset, job.config), parent.step)
-    branch = (earlier and earlier.record.branch) or {}
-    inputs = open_inputs(job, tell, lambda _: branch.get("offset", 0))
-    if earlier and inputs.training:
-        earlier.check_content(inputs.config, "data.train", inputs.training.fingerprint)
-    return inputs
-
-
-def _leave_finished(earlier: Earlier, steps: int, tell: Tell) -> Outcome:
-    last = earlier.record.exported_step or steps
-    remedy = "" if earlier.record.stopped_early else " Raise train.steps or train.epochs to go on."
-    tell(f"{earlier.folder.path} has finished, at step {last}.{remedy}")
-    announcing.ending(earlier.folder, None, tell)
-    return earlier.folder.outcome(last)
-
-
-def _check_what_follows(job: Job, inputs: Inputs, earlier: Earlier | None, parent: Parent | None) -> None:
-    """Refuse now what would fail in an evaluation, or at the end."""
-    if parent:
-        parent.check_length(inputs)
-    judging.check_metric(job, inputs)
-    if earlier:
-        earlier.check_length(job.config, inputs.steps)
-        hf.check_target(earlier.folder.model, job.source)
-
-
-def _export(weights: Arrays, job: Job, folder: RunFolder, step: int, stopped_early: str | None) -> None:
+def _export(weights: Arrays, start: Start, step: int) -> None:
+    job, folder = start.job, start.tiers.folder
     assignment.leave_if_stale()
     export_weights(
         weights, job.model, job.source, job.tokenizer, folder, folder.model, job.config.export.dtype
     )
     if processes.is_leader():
+        stopped_early = start.why_it_ends() if step < start.inputs.steps else None
         folder.write_record(replace(folder.read_record(), exported_step=step, stopped_early=stopped_early))
     processes.barrier()
+
+
+def _finish(folder: RunFolder, last: int, standing: Standing | None, tell: Tell) -> Outcome:
+    tell(f"Finished at step {last}. The model is in {folder.model}.")
+    if processes.is_leader():
+        announcing.ending(folder, standing, tell)
+    return folder.outcome(last)
+
+
+def _leave_finished(folder: RunFolder, tell: Tell) -> Outcome:
+    record = folder.read_record()
+    last = record.exported_step or record.steps
+    remedy = "" if record.stopped_early else " Raise train.steps or train.epochs to go on."
+    tell(f"{folder.path} has finished, at step {last}.{remedy}")
+    announcing.ending(folder, None, tell)
+    return folder.outcome(last)
+
+
+def _silent(_: str) -> None:
+    """The leader speaks for all."""

@@ -1,11 +1,10 @@
 """From the state that a start finds, through the loop with its hooks, to the last state."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 import jax
 
+from headway import interpreter
 from headway.checkpoint.best import STANDING, Standing
 from headway.checkpoint.catalogue import Tier
 from headway.errors import HeadwayError, Tell
@@ -16,85 +15,71 @@ from headway.training import announcing, judging, processes
 from headway.training.branching import Parent
 from headway.training.callbacks import Callback, Callbacks
 from headway.training.hooks import Hook, Step
-from headway.training.inputs import Inputs
-from headway.training.job import Job
 from headway.training.loop import Loop
 from headway.training.measuring import ENDED, UNEVALUATED, Evaluation, Metrics
+from headway.training.preparing import Prepared
 from headway.training.profiling import Profiler
 from headway.training.progress import Progress
 from headway.training.recording import record_start
 from headway.training.reference import Reference
 from headway.training.resuming import Earlier
-from headway.training.sampling import Sampler
 from headway.training.saving import Saving
 from headway.training.signals import StopRequest
 from headway.training.snapshotting import Snapshotting
 from headway.training.spikes import Guard, RollBack, Update
-from headway.training.starting import first_state_of, first_weights, fixed_weights, saved_layout
+from headway.training.starting import (
+    first_state_of,
+    first_weights,
+    fixed_weights,
+    mended_tables,
+    saved_layout,
+)
 from headway.training.tiers import Notes, Restored, Tiers
 
 
-@dataclass
 class Start:
-    job: Job
-    inputs: Inputs
-    earlier: Earlier | None
-    parent: Parent | None
-    sampler: Sampler | None
-    tiers: Tiers
-    events: Recorder
-    tell: Tell
-    callbacks: Sequence[Callback] = ()
-    notes: Notes = field(default_factory=dict)
-    fixed: Arrays = field(default_factory=dict)
-    stop: StopRequest = field(default_factory=StopRequest)
-    basis: str = ""
+    def __init__(
+        self,
+        prepared: Prepared,
+        earlier: Earlier | None,
+        parent: Parent | None,
+        tiers: Tiers,
+        events: Recorder,
+        tell: Tell,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self.prepared, self.job, self.inputs = prepared, prepared.job, prepared.inputs
+        self.earlier, self.parent, self.tiers = earlier, parent, tiers
+        self.events, self.tell, self.callbacks = events, tell, callbacks
+        self.basis = judging.basis_of(self.inputs)
+        self.notes: Notes = {}
+        self.fixed: Arrays = {}
+        self.stop = StopRequest()
 
-    def train(self, compiling: Future[jax.stages.Compiled]) -> State:
-        """From the newest saved state, or the first, to the last, whose checkpoint is then whole."""
-        state, done = self._resume()
-        with self.events.phase("compilation"):
-            update: Update = compiling.result()
-            processes.barrier()
-        with self.events.phase("preparation"):
-            # Only now is it known which back ends passed their trials.
-            announcing.kernels(self.job, self.tell)
-            if processes.is_leader():
-                record_start(self.job, self.inputs, self.tiers, self.earlier, self.parent, self.tell)
-            # A CPU's peak is measured, and MFU must not jump when another process comes to lead.
-            peaks = processes.from_all(self.notes.get("peak_flops") or hardware.peak_flops())
-            peak = self.notes["peak_flops"] = float(peaks.max())
-            self.events.record("setup", devices=jax.device_count(), peak_flops=peak, steps=self.inputs.steps)
+    def train(self) -> tuple[Arrays, int]:
+        """From the newest saved state, or the first, to the last weights and step, whose checkpoint is then whole."""
+        with interpreter.starting_up():
+            state, done = self._find_state()
+            with self.events.phase("compilation"):
+                update: Update = self.prepared.compiling.result()
+                processes.barrier()
+        self._put_on_record()
         guard = Guard(self.job.config.train, self.notes, self.events, self.tell)
         scoring = self._score_pairs(guard, state, done)
         self._catch_up(state, done)
         if self.why_it_ends():
-            return state
+            return state.weights, int(state.step)
         with self.stop:
             while True:
-                loop = Loop(
-                    self.job,
-                    update,
-                    self.fixed,
-                    self.inputs,
-                    guard,
-                    self.events,
-                    self.stop,
-                    [*scoring, *self._hooks(done)],
-                )
+                hooks = [*scoring, *self._hooks(done)]
+                loop = Loop(self.job, update, self.fixed, self.inputs, guard, self.events, self.stop, hooks)
                 try:
-                    return loop.run(state, done)
+                    state = loop.run(state, done)
+                    return state.weights, int(state.step)
                 except RollBack as error:
                     # The traceback would keep the bad state on the devices.
                     request = error.with_traceback(None)
-                with self.events.phase("checkpoint_restore"):
-                    has_beginning = not self.job.config.train.from_run
-                    restored = self.tiers.roll_back(request.to, saved_layout(self.job), has_beginning)
-                    state, done = self._or_first(restored)
-                    notes = restored.notes if restored else {}
-                    guard.rolled_back(request, done, notes)
-                    self.notes[STANDING] = notes.get(STANDING)
-                    self._forget_another_basis()
+                state, done = self._roll_back(request, guard)
 
     def why_it_ends(self) -> str | None:
         """If the run is to take no more steps, whatever its length."""
@@ -102,7 +87,7 @@ class Start:
             return ended["reason"]
         return judging.why_to_stop(Standing.of(self.notes), self.job.config.evaluation)
 
-    def _resume(self) -> tuple[State, int]:
+    def _find_state(self) -> tuple[State, int]:
         with self.events.phase("checkpoint_restore" if self.earlier else "preparation"):
             restored = self.tiers.restore(saved_layout(self.job))
             if processes.is_leader():
@@ -112,7 +97,12 @@ class Start:
                     self.earlier, restored and restored.saved, self.job, self.inputs.steps, self.tell
                 )
         with self.events.phase("preparation"):
-            self.fixed, self.basis = fixed_weights(self.job), judging.basis_of(self.inputs)
+            if self.prepared.loading and not restored:
+                self.fixed, state = self.prepared.loading.pop().result()
+                mended_tables(self.job, state.weights | self.fixed, self.inputs, self.tell)
+                return state, 0
+            self.prepared.loading.clear()
+            self.fixed = fixed_weights(self.job)
         if self.parent:
             with self.events.phase("checkpoint_restore"):
                 state, self.notes = self.parent.restore(self.job, self.inputs, self.tell)
@@ -121,23 +111,52 @@ class Start:
         with self.events.phase("preparation"):
             state, done = self._or_first(restored)
         if restored and self.earlier:
-            self.notes |= restored.notes
-            tier = restored.saved.tier
-            if tier != Tier.SNAPSHOT or self.earlier.record.devices != hardware.describe_devices():
-                for measured in ("peak_flops", "snapshot_seconds"):
-                    self.notes.pop(measured, None)
-            self._forget_another_basis()
-            if self.notes.get(ENDED, {}).get("of_steps") != self.inputs.steps:
-                self.notes.pop(ENDED, None)
+            self._take_notes(restored, self.earlier)
+            self._make_durable(restored, self.earlier)
+        return state, done
+
+    def _take_notes(self, restored: Restored, earlier: Earlier) -> None:
+        """Those that still hold."""
+        self.notes |= restored.notes
+        if restored.saved.tier != Tier.SNAPSHOT or earlier.record.devices != hardware.describe_devices():
+            for measured in ("peak_flops", "snapshot_seconds"):
+                self.notes.pop(measured, None)
+        self._forget_another_basis()
+        if self.notes.get(ENDED, {}).get("of_steps") != self.inputs.steps:
+            self.notes.pop(ENDED, None)
+
+    def _make_durable(self, restored: Restored, earlier: Earlier) -> None:
+        """The record is about to forget a former path, and no step may be left that would save."""
+        if processes.is_leader():
+            self.tiers.carry_best()
+        tier, done = restored.saved.tier, restored.saved.step
+        is_last = done == self.inputs.steps or self.why_it_ends() is not None
+        standing, kept = Standing.of(self.notes), earlier.record.best or {}
+        is_unsaved_best = standing is not None and standing.step == done != kept.get("step")
+        if tier == Tier.FORMER_PATH or (tier == Tier.SNAPSHOT and (is_last or is_unsaved_best)):
+            processes.barrier()
+            self._saving().save_and_wait(done, restored.state)
+
+    def _put_on_record(self) -> None:
+        with self.events.phase("preparation"):
+            # Only now is it known which back ends passed their trials.
+            announcing.kernels(self.job, self.tell)
             if processes.is_leader():
-                self.tiers.carry_best()
-            # The record is about to forget a former path, and no step may be left that would save.
-            is_last = done == self.inputs.steps or self.why_it_ends() is not None
-            standing, kept = Standing.of(self.notes), self.earlier.record.best or {}
-            is_unsaved_best = standing is not None and standing.step == done != kept.get("step")
-            if tier == Tier.FORMER_PATH or (tier == Tier.SNAPSHOT and (is_last or is_unsaved_best)):
-                processes.barrier()
-                self._saving().save_and_wait(done, state)
+                record_start(self.job, self.inputs, self.tiers, self.earlier, self.parent, self.tell)
+            # A CPU's peak is measured, and MFU must not jump when another process comes to lead.
+            peaks = processes.from_all(self.notes.get("peak_flops") or hardware.peak_flops())
+            peak = self.notes["peak_flops"] = float(peaks.max())
+            self.events.record("setup", devices=jax.device_count(), peak_flops=peak, steps=self.inputs.steps)
+
+    def _roll_back(self, request: RollBack, guard: Guard) -> tuple[State, int]:
+        with self.events.phase("checkpoint_restore"):
+            has_beginning = not self.job.config.train.from_run
+            restored = self.tiers.roll_back(request.to, saved_layout(self.job), has_beginning)
+            state, done = self._or_first(restored)
+            notes = restored.notes if restored else {}
+            guard.rolled_back(request, done, notes)
+            self.notes[STANDING] = notes.get(STANDING)
+            self._forget_another_basis()
         return state, done
 
     def _forget_another_basis(self) -> None:
@@ -167,7 +186,7 @@ class Start:
                 f"no saved step of the branch {self.tiers.folder.path} is whole. "
                 "Repeat the command to branch off again."
             )
-        return first_state_of(self.job, self.fixed, self.inputs, self.tell), 0
+        return first_state_of(self.job, first_weights(self.job, self.fixed, self.inputs, self.tell)), 0
 
     def _score_pairs(self, guard: Guard, state: State, done: int) -> list[Hook]:
         """What DPO compares with, and the hook that keeps it complete."""
@@ -198,8 +217,9 @@ class Start:
         ]
 
     def _evaluation(self) -> Evaluation:
+        sampler = self.prepared.sampler
         return Evaluation(
-            self.job, self.inputs, self.sampler, self.basis, self.notes, self.stop, self.events, self.tell
+            self.job, self.inputs, sampler, self.basis, self.notes, self.stop, self.events, self.tell
         )
 
     def _saving(self) -> Saving:

@@ -24,6 +24,9 @@ from headway.training.flags import compiler_options
 from headway.training.inputs import Inputs
 from headway.training.job import Job, precision_of
 
+# Parameters. Loading cannot be stopped, and a larger model would fill the devices long after a refusal.
+MOST_LOADED_AHEAD = 500_000_000
+
 
 def compile_update(job: Job) -> jax.stages.Compiled:
     options = compiler_options(job.mesh, job.config.train.deterministic)
@@ -54,32 +57,61 @@ def load_fixed(source: hub.Source, model: Model, mesh: Mesh, settings: ShardingS
     return on_mesh(hf.load_weights(source, model, shardings(layout)), mesh) if layout else {}
 
 
-def first_state_of(job: Job, fixed: Arrays, inputs: Inputs, tell: Tell) -> State:
-    model, in_auto = job.model, replace(job, mesh=in_auto_mode(job.mesh))
+def can_load_ahead(job: Job) -> bool:
+    """Whether the first state may be made beside the data, which can yet be refused or change the weights.
+
+    Several processes could not keep the collectives of two threads in one order.
+    """
+    models = [it for it in (job.model, job.objective.teacher) if it]
+    sources = [job.teacher_source, None if job.config.model.init == "random" else job.source]
+    return (
+        jax.process_count() == 1
+        and not job.config.data.initialize_chat_tokens
+        and sum(param.size for model in models for param in model.params.values()) <= MOST_LOADED_AHEAD
+        and all(hub.has_weights(source) for source in sources if source)
+    )
+
+
+def load_ahead(job: Job) -> tuple[Arrays, State]:
+    with jax.set_mesh(job.mesh):
+        return fixed_weights(job), first_state_of(job, _own_weights(job))
+
+
+def first_state_of(job: Job, weights: Arrays) -> State:
+    in_auto = replace(job, mesh=in_auto_mode(job.mesh))
     with jax.set_mesh(in_auto.mesh):
-        weights = first_weights(in_auto, fixed, inputs, tell)
-        optimizer = make_optimizer(model, job.config.optimizer, own=job.optimizer)
-        state = first_state(model, weights, optimizer, saved_layout(in_auto))
+        optimizer = make_optimizer(job.model, job.config.optimizer, own=job.optimizer)
+        state = first_state(job.model, on_mesh(weights, in_auto.mesh), optimizer, saved_layout(in_auto))
     return on_mesh(state, job.mesh)
 
 
 def first_weights(job: Job, fixed: Arrays, inputs: Inputs, tell: Tell) -> Arrays:
     """Those of the first state."""
+    weights = _own_weights(job)
+    return weights | mended_tables(job, weights | fixed, inputs, tell)
+
+
+def mended_tables(job: Job, weights: Arrays, inputs: Inputs, tell: Tell) -> Arrays:
+    """Warns of chat tokens that the model never met, or returns new tables if the settings ask for that."""
+    if job.config.model.init == "random":
+        return {}
+    names = f"{job.model.embedding.name}.weight", job.model.head_weight_name
+    with jax.set_mesh(mesh := in_auto_mode(job.mesh)):
+        tables = on_mesh({name: weights[name] for name in names}, mesh)
+        mended = check_chat_tokens(tables, job.tokenizer, job.config.data, inputs.training, tell)
+    return on_mesh(mended, job.mesh)
+
+
+def _own_weights(job: Job) -> Arrays:
     # In explicit mode every device would draw each weight whole, and then keep its part.
-    model, in_auto = job.model, replace(job, mesh=in_auto_mode(job.mesh))
+    in_auto = replace(job, mesh=in_auto_mode(job.mesh))
     with jax.set_mesh(in_auto.mesh):
         placed = shardings(saved_layout(in_auto).weights)
         if job.config.model.init == "random":
-            initialize = jax.jit(partial(params.initialize, model.params), out_shardings=placed)
+            initialize = jax.jit(partial(params.initialize, job.model.params), out_shardings=placed)
             weights = initialize(jax.random.key(job.config.train.seed))
         else:
-            weights = starting_weights(job.source, model, job.config, placed)
-            names = (f"{model.embedding.name}.weight", model.head_weight_name)
-            tables = {
-                name: weights[name] if name in weights else on_mesh(fixed[name], in_auto.mesh)
-                for name in names
-            }
-            weights |= check_chat_tokens(tables, job.tokenizer, job.config.data, inputs.training, tell)
+            weights = starting_weights(job.source, job.model, job.config, placed)
     return on_mesh(weights, job.mesh)
 
 
