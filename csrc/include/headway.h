@@ -11,8 +11,8 @@
 
 #define HW_API __attribute__((visibility("default")))
 
-/* Raised at every change to this file that an older caller would not survive. */
-#define HW_INTERFACE_VERSION 2
+/* Raised at every change after which a caller and a library of different ages would not work together. */
+#define HW_INTERFACE_VERSION 3
 
 #ifdef __cplusplus
 extern "C" {

@@ -10,7 +10,7 @@ from pathlib import Path
 _FILE = "libheadway.so"
 _XLA_FILE = "libheadway_xla.so"
 # HW_INTERFACE_VERSION in csrc/include/headway.h. An editable install can hold a build of older sources.
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 3
 
 
 @functools.cache
