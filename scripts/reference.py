@@ -48,11 +48,13 @@ VARIABLES = """## Environment variables
 
 | Variable | Does |
 |---|---|
-| `HEADWAY_CACHE` | Holds what Headway can rebuild, such as [tokens](data.md#the-cache). \
+| `HEADWAY_CACHE` | Holds what Headway can rebuild, such as [tokens](data.md#the-cache) and \
+[compiled steps](training.md#the-cache-of-compiled-steps). \
 Default: `headway` in `XDG_CACHE_HOME`, or in `~/.cache`. |
 | `HEADWAY_FAMILIES` | Files that [add model families](bring-up.md), separated by `:`. |
 | `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | Hugging Face's own: the login, the downloads' folder, and no network. |
 | `JAX_PLATFORMS`, `CUDA_VISIBLE_DEVICES` | Choose the devices. A run uses all that JAX sees. |
+| `JAX_ENABLE_COMPILATION_CACHE` | `false` switches off the cache of compiled steps. |
 | `JAX_NUM_CPU_DEVICES` | Makes several devices of a CPU, to try a layout. |
 | `JAX_COORDINATOR_ADDRESS`, `JAX_NUM_PROCESSES`, `JAX_PROCESS_ID` | [Place a process](processes.md) in a run. |
 | `XLA_FLAGS`, `LIBTPU_INIT_ARGS` | A flag that is given here replaces [Headway's choice](accelerators.md) for it. |
