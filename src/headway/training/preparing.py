@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -35,11 +35,13 @@ class Prepared:
 
 def prepare(job: Job, earlier: Earlier | None, parent: Parent | None, tell: Tell) -> Prepared | None:
     """None if the earlier start has left nothing to do."""
-    with _in_background() as background:
+    with _in_background() as background, ExitStack() as on_refusal:
         may_be_finished = earlier and earlier.folder.model.exists()
         compiling = None if may_be_finished else start_compiling(job, background, tell)
         is_new = not (earlier or parent)
         loading = [background.submit(load_ahead, job)] if is_new and can_load_ahead(job) else []
+        # A notebook keeps the traceback, which would keep the state on the devices during the next try.
+        on_refusal.callback(loading.clear)
 
         inputs = _open_data(job, earlier, parent, tell)
         job = replace(job, config=inputs.config)
@@ -50,6 +52,7 @@ def prepare(job: Job, earlier: Earlier | None, parent: Parent | None, tell: Tell
 
         compiling = compiling or start_compiling(job, background, tell)
         background.submit(import_module, "grain")  # The first batch needs it.
+        on_refusal.pop_all()
     announcing.plan(job, inputs.steps, tell)
     return Prepared(job, inputs, sampler, compiling, loading)
 
