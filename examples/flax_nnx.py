@@ -54,7 +54,7 @@ def step(
 
 def train(steps: int = 30) -> tuple[Counter, list[float]]:
     model = Counter(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.Param)
     tokens = (jax.numpy.arange(8)[:, None] * 4 + jax.numpy.arange(17)) % VOCAB
     # The first step has no history to take its scales from.
     precisions = [replace(PRECISION, scaling="current")] + [PRECISION] * (steps - 1)
