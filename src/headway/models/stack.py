@@ -187,16 +187,16 @@ def _run_blocks(
         else:
             # With remat a loop is needed: unrolled, XLA runs each recomputation early or drops it.
             unroll = remat == "none" and loops_are_slow(x.dtype)
-            whole = [_left_in_stacks(block, own) for block, own in zip(segment.period, owns, strict=True)]
+            kept = [_left_in_stacks(block, own) for block, own in zip(segment.period, owns, strict=True)]
             scanned = own_layers(owns, staged=False), given
-            x, (added, results) = _scan(partial(repeat, context), x, scanned, whole, segment.repeats, unroll)
+            x, (added, results) = _scan(partial(repeat, context), x, scanned, kept, segment.repeats, unroll)
             added = jax.tree.map(lambda repeated: repeated[-1], added)
         context = context._replace(shared=context.shared | added)
         gathered.update(zip(stacks, results, strict=True))
     return x, gathered
 
 
-def _left_in_stacks(block: Layer, own: Weights) -> dict[str, Array]:
+def _left_in_stacks(block: Layer, own: Weights) -> Weights:
     """The matrices that the CPU's kernel can take whole. A user's layer finds nothing but its weights."""
     if not all(type(layer).__module__.startswith("headway.") for layer in block.walk()):
         return {}
@@ -226,9 +226,10 @@ def _scan(repeat: Callable, x: Stream, scanned: Any, whole: list[Weights], repea
 
 def _with_places(own: Weights) -> Weights:
     """Inside any remat, where a place and its matrix can still be told to be the same array."""
-    return {
-        name: InStack(*it, base_of(own[name.removesuffix(IN_STACK)])) if name.endswith(IN_STACK) else it
+    return dict(own) | {
+        name: InStack(it[0], it[1], base_of(own[name.removesuffix(IN_STACK)]))
         for name, it in own.items()
+        if name.endswith(IN_STACK)
     }
 
 
