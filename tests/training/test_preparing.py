@@ -1,6 +1,7 @@
 """A small model loads while its data opens, and nothing but the time shows it."""
 
 import gc
+import subprocess
 import sys
 import threading
 import weakref
@@ -66,3 +67,14 @@ def test_a_refusal_of_the_data_keeps_no_weights_and_leaves_python_as_it_was(tmp_
     ((_, weight),) = loads
     assert refusal.tb is not None and weight() is None
     assert (gc.get_threshold(), sys.getswitchinterval()) == before
+
+
+def test_what_is_imported_beside_the_tracing_adds_no_effect_to_the_sets_that_it_iterates():
+    script = """
+import headway.training.run
+from jax._src.effects import EffectTypeSet
+
+EffectTypeSet.add_type = lambda _, effect: print(effect)
+import grain, headway.checkpoint.ocdbt, transformers.tokenization_utils_base
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == ""

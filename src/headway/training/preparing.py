@@ -9,6 +9,9 @@ from importlib import import_module
 
 import jax
 
+# Grain and Orbax import this, which changes tables of JAX's that another thread's tracing would be reading.
+import jax.extend.core
+
 from headway import hf
 from headway.errors import Tell
 from headway.step.state import Arrays, State
