@@ -8,6 +8,8 @@ from functools import partial
 
 # Rows, depth and columns: the MLP of a small model on one step's tokens, and a large square.
 SHAPES = [(2048, 576, 1536), (2048, 1536, 576), (2048, 2048, 2048)]
+# Without a kernel for a type, such as PyTorch's bfloat16 with AVX2 alone, those would take minutes.
+TRIAL_SHAPE, LEAST_RATE = (256, 576, 576), 5e9
 SECONDS_EACH = 0.3
 
 Product = Callable[[], object]
@@ -51,11 +53,13 @@ def shortest_seconds(product: Product) -> float:
 def best_rate(library: str, dtype: str) -> float:
     """In FLOP/s."""
     products = {"jax": jax_products, "torch": torch_products}[library]
-    return max(
-        2 * rows * depth * columns / shortest_seconds(product)
-        for rows, depth, columns in SHAPES
-        for product in products(rows, depth, columns, dtype)
-    )
+
+    def rates(rows: int, depth: int, columns: int) -> Iterator[float]:
+        for product in products(rows, depth, columns, dtype):
+            yield 2 * rows * depth * columns / shortest_seconds(product)
+
+    trial = max(rates(*TRIAL_SHAPE))
+    return trial if trial < LEAST_RATE else max(rate for shape in SHAPES for rate in rates(*shape))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks.peers.job import ROW_LENGTH, ROWS
+from headway import native
 
 SMOL_135M, SMOL_360M = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PRECISIONS = ("bfloat16", "float32")
@@ -25,7 +26,9 @@ class Parser(argparse.ArgumentParser):
         meaning = "a Hub id, a folder, or a config file to draw weights for"
         self.add_argument("--model", default=SMOL_135M, help=f"{meaning}; default: %(default)s")
 
-    def add_precision(self, default: str = "bfloat16") -> None:
+    def add_precision(self) -> None:
+        """The peers emulate bfloat16 where the processor lacks it, some at a hundredth of their speed."""
+        default = "bfloat16" if native.instruction_set() == "avx512-bf16" else "float32"
         self.add_argument("--precision", choices=PRECISIONS, default=default, help="default: %(default)s")
 
     def add_data(self) -> None:

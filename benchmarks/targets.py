@@ -148,7 +148,7 @@ MEASURES = {
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     parser = Parser("targets", __doc__)
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES), help="what to measure")
-    parser.add_precision("bfloat16" if native.instruction_set() == "avx512-bf16" else "float32")
+    parser.add_precision()
     parser.add_data()
     parser.add_count(
         "--steps",
