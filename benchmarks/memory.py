@@ -1,6 +1,6 @@
 """The planner's memory figure against the peak resident memory of real runs on this machine's CPU.
 
-Each run trains a model from random weights for two steps, saves a checkpoint and exports.
+Each run trains a model from random weights for two steps, saves after each and exports.
 """
 
 import json
@@ -51,6 +51,7 @@ def measure(name: str, folder: Path) -> tuple[float, float]:
         "data.seq_len": length,
         "train.batch_size": rows,
         "train.steps": 2,
+        "checkpoint.every": 1,  # The last save alone would make no copy.
         "train.remat": remat,
         "train.microbatches": microbatches,
     }

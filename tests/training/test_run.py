@@ -12,6 +12,7 @@ import headway
 from headway import cli
 from headway.config import load
 from headway.plan import hardware
+from headway.training import saving
 from headway.training.job import plan_job
 from tests import tiny
 from tests.runs import Run, assert_same_bits, write_chats
@@ -80,6 +81,19 @@ def test_with_no_room_for_a_copy_the_steps_wait_for_each_save(finished, tmp_path
     assert chunks(tight) and chunks(tight) == chunks(finished)
     order = [(event["event"], event.get("phase"), event.get("step")) for event in tight.events()]
     assert order.index(("saved", None, 2)) < order.index(("phase_end", "checkpoint_save", 2))
+
+
+def test_only_a_save_that_steps_go_on_beside_copies_the_state(tmp_path, monkeypatch):
+    copies = {}
+
+    class Watched(saving.Save):
+        def start(self):
+            copies[self.step] = {isinstance(file, bytes) for file in self._files.values()}
+            super().start()
+
+    monkeypatch.setattr(saving, "Save", Watched)
+    assert Run(tmp_path, **SETTINGS).train() == 0
+    assert copies == {2: {True}, 4: {False}}
 
 
 def test_a_finished_run_is_left_as_it_is(run, finished, capsys):

@@ -76,7 +76,7 @@ class Saving(Hook):
                     self._give_up()
                 if not self._save:
                     self._is_of_best, self._is_only_as_best = is_best, not is_due
-                    self._begin(step.number, step.state)
+                    self._begin(step.number, step.state, self._in_place)
                 if self._in_place:
                     self._wait()
 
@@ -88,7 +88,7 @@ class Saving(Hook):
             self._is_of_best = self._is_only_as_best = False
             if is_last:
                 self._retention.reach = 0
-            self._begin(step, state)
+            self._begin(step, state, in_place=True)  # No step runs meanwhile, so a copy would gain nothing.
             self._wait(is_needed=True)
 
     def _give_up(self) -> None:
@@ -110,7 +110,7 @@ class Saving(Hook):
     def _status(self) -> Status:
         return self._save.status if self._save else Status.DONE
 
-    def _begin(self, step: int, state: State) -> None:
+    def _begin(self, step: int, state: State, in_place: bool) -> None:
         def say(error: OSError) -> None:
             self._report(step, error, f" Trying again for up to {self._settings.patience}.")
 
@@ -128,7 +128,7 @@ class Saving(Hook):
             settings=self._settings,
             patience=patience,
             on_end=self._ended,
-            in_place=self._in_place,
+            in_place=in_place,
             retention=self._retention,
         )
         self._save.start()
