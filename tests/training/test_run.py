@@ -93,7 +93,7 @@ def test_only_a_save_that_steps_go_on_beside_copies_the_state(tmp_path, monkeypa
 
     monkeypatch.setattr(saving, "Save", Watched)
     assert Run(tmp_path, **SETTINGS).train() == 0
-    assert copies == {2: {True}, 4: {False}}
+    assert copies == {2: {True}, 3: {True}, 4: {False}}  # Step 3 is saved as the best.
 
 
 def test_a_finished_run_is_left_as_it_is(run, finished, capsys):
