@@ -59,9 +59,11 @@ test-installs: install
 	PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.venv-python/bin" pytest tests/test_installs.py -rP
 
 # Serve exports with llama.cpp and Ollama. Later packages of llama.cpp lack its converter.
+# In one environment, Ollama would load llama.cpp's libraries for its own.
 test-serving: install
-	test -d .venv-serving || $(CONDA) ./.venv-serving "llama.cpp=8646=cpu*" "ollama=0.24=cpu*"
-	PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.venv-serving/bin" pytest tests/test_serving.py
+	test -d .venv-serving || $(CONDA) ./.venv-serving "llama.cpp=8646=cpu*"
+	test -d .venv-ollama || $(CONDA) ./.venv-ollama "ollama=0.24=cpu*"
+	PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.venv-serving/bin:$(CURDIR)/.venv-ollama/bin" pytest tests/test_serving.py
 
 # Every measure of speed against its target. docs/benchmarks.md has the options, as in ARGS="--only 135m".
 benchmark: install
