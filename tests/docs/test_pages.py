@@ -157,7 +157,20 @@ def run(words):
             assert cli.run(words[1:]) == 0
 
 
+@pytest.fixture
+def same_devices_afterwards():
+    """`plan --compile` starts JAX again with more devices, on which later tests would round differently."""
+    import jax.extend.backend
+
+    count = jax.config.jax_num_cpu_devices
+    yield
+    if jax.config.jax_num_cpu_devices != count:
+        jax.extend.backend.clear_backends()
+        jax.config.update("jax_num_cpu_devices", count)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("same_devices_afterwards")
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if any(runnable(page))])
 def test_a_pages_commands_run(page, monkeypatch):
     for command in runnable(page):
