@@ -67,9 +67,9 @@ def test_on_s3_a_run_outlasts_an_outage_and_a_damaged_step(
     run, folder = Run(tmp_path, **SETTINGS, checkpoint__path=f"s3://{BUCKET}/outage"), f"{BUCKET}/outage"
     begin, reported = saving.Saving._begin, []
 
-    def begin_in_an_outage(self, step, state):
+    def begin_in_an_outage(self, step, state, in_place):
         relay.is_away = step == 4
-        begin(self, step, state)
+        begin(self, step, state, in_place)
 
     def tell(text):
         reported.append(text)
