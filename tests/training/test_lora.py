@@ -75,11 +75,16 @@ def test_a_checkpoint_holds_the_adapter_alone_and_exports_the_merged_model(run, 
     assert_same_bits(load_file(export(run, tmp_path / "merged") / "model.safetensors"), run.weights())
 
 
+def in_float32(model, settings=None):
+    """In bfloat16, which some processors default to, a merged weight rounds otherwise than its two parts."""
+    return headway.load(model, {"precision.compute": "float32"} | (settings or {}))
+
+
 def test_a_killed_run_is_usable_and_resumes_bit_for_bit(run, tmp_path, capsys):
     killed = Run(tmp_path, **SETTINGS)
     kill(killed, "write", 6, "trainable/model.layers.0-1.mlp.up_proj.lora_B/0.0.0")
-    unfinished, exported = headway.load(killed.out), headway.load(export(run, tmp_path / "4", "--step", "4"))
-    imported = headway.load(
+    unfinished, exported = in_float32(killed.out), in_float32(export(run, tmp_path / "4", "--step", "4"))
+    imported = in_float32(
         run.model, {"lora.adapter": export(run, tmp_path / "adapter", "--step", "4", "--adapter")}
     )
     expected = exported.evaluate(str(run.data)).loss
@@ -98,8 +103,8 @@ def test_a_killed_run_is_usable_and_resumes_bit_for_bit(run, tmp_path, capsys):
 def test_an_adapter_applies_to_its_base_and_never_twice_to_its_run(run, tmp_path, monkeypatch):
     adapter, data = export(run, tmp_path / "adapter", "--adapter"), str(run.data)
     monkeypatch.setenv("HOME", str(tmp_path))
-    found = headway.load(run.model, {"lora.adapter": "~/adapter"}).evaluate(data).loss
-    assert found == pytest.approx(headway.load(run.out).evaluate(data).loss, rel=1e-5)
+    found = in_float32(run.model, {"lora.adapter": "~/adapter"}).evaluate(data).loss
+    assert found == pytest.approx(in_float32(run.out).evaluate(data).loss, rel=1e-5)
     with pytest.raises(headway.InputError, match=r"takes no other lora\.adapter"):
         headway.load(run.out, {"lora.adapter": adapter})
 
