@@ -13,6 +13,10 @@ def tell(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+def tell_nobody(text: str) -> None:
+    pass
+
+
 def first_line(error: object) -> str:
     """Of a library's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__

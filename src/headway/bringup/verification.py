@@ -14,7 +14,7 @@ from headway.bringup import golden as golden_file
 from headway.bringup.checks import Check
 from headway.bringup.golden import Golden
 from headway.bringup.subject import Subject
-from headway.errors import InputError, Tell
+from headway.errors import InputError, Tell, tell_nobody
 from headway.hub.source import WEIGHT_INDEX
 from headway.layers import Weights
 from headway.models import Model
@@ -61,7 +61,7 @@ def verify(
     save_golden: Path | None = None,
     length: int | None = None,
     seed: int = 0,
-    tell: Tell = lambda text: None,
+    tell: Tell = tell_nobody,
 ) -> Verdict:
     """Compare Headway with transformers, or with golden outputs. A config with no weights is shrunk."""
     _check_options(golden, save_golden, length)

@@ -12,7 +12,7 @@ from headway.data.prepared import is_prepared, open_prepared
 from headway.data.rows import Layout, Rows
 from headway.data.selection import Rule, Side
 from headway.data.store import Store
-from headway.errors import InputError, Tell
+from headway.errors import InputError, Tell, tell_nobody
 from headway.hub import Source
 
 
@@ -25,7 +25,10 @@ def open_training(
     packed = [_accept(open_store(s, settings, tokenizer, tell), settings, "train", tell) for s in sources]
     stores = [rows.store for rows in packed]
     if any(map(is_prepared, sources + settings.sources("eval"))):  # Only then can the templates differ.
-        stores += [open_store(source, settings, tokenizer, _silent) for source in settings.sources("eval")]
+        # Training and evaluation both open these, and one of them tells of each.
+        stores += [
+            open_store(source, settings, tokenizer, tell_nobody) for source in settings.sources("eval")
+        ]
     refusals.refuse_different_templates(stores)
     accounting.tell_mixture(packed, settings.weights, tell)
     return TrainingData(packed, settings.weights, batch_size, seed if settings.shuffle else None)
@@ -40,7 +43,7 @@ def open_evaluation(settings: DataSettings, tokenizer: Source, *, tell: Tell) ->
 
     if settings.train is None:
         raise InputError(f"data.eval = {settings.eval} holds out a part of data.train, which is not set.")
-    stores = (open_store(source, settings, tokenizer, _silent) for source in settings.sources("train"))
+    stores = (open_store(source, settings, tokenizer, tell_nobody) for source in settings.sources("train"))
     packed = [pack(store, settings, "eval") for store in stores]
     for rows in packed:
         refusals.refuse_long_examples(rows, settings)
@@ -86,10 +89,6 @@ def pack_ahead(store: Store, settings: DataSettings, tell: Tell) -> Rows:
     if settings.held_out:
         pack(store, settings, "eval", store.folder)
     return _accept(store, settings, "train", tell, store.folder)
-
-
-def _silent(_: str) -> None:
-    """For a store that training and evaluation both open: one of them tells of it."""
 
 
 def _accept(store: Store, settings: DataSettings, side: Side, tell: Tell, home: Path | None = None) -> Rows:

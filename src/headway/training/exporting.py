@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from headway import checkpoint, hf, hub, sharding
 from headway.checkpoint.best import best_kept
 from headway.config.sharding import ShardingSettings
-from headway.errors import InputError, Tell
+from headway.errors import InputError, Tell, tell_nobody
 from headway.hf.adapter import Adapter
 from headway.hf.export_files import tokenizer_files
 from headway.models import Model
@@ -92,7 +92,7 @@ def _require_unchanged(run: RunFolder, key: str, fingerprint: str, needed: str) 
         )
 
 
-def choose_step(run: RunFolder, step: int | str | None, tell: Tell = lambda text: None) -> int:
+def choose_step(run: RunFolder, step: int | str | None, tell: Tell = tell_nobody) -> int:
     """By its number, as "best", or else the newest."""
     steps = run.saved_steps()
     if not steps:

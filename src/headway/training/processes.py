@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from headway import assignment
 from headway.config import Config
-from headway.errors import HeadwayError, InputError, Tell
+from headway.errors import HeadwayError, InputError, Tell, tell_nobody
 from headway.training import launchers
 
 GATHERED_AT_ONCE = 16
@@ -33,7 +33,7 @@ SHARED_SECTIONS = (
 )
 
 
-def connect(tell: Tell = lambda text: None) -> None:
+def connect(tell: Tell = tell_nobody) -> None:
     """Join the other processes, if the environment tells of any and the caller has not joined them."""
     if jax.distributed.is_initialized():
         return

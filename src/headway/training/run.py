@@ -10,7 +10,7 @@ from headway.checkpoint.best import Standing
 from headway.checkpoint.catalogue import Tier
 from headway.claiming import claim, folder_for_training
 from headway.config import Config
-from headway.errors import Tell
+from headway.errors import Tell, tell_nobody
 from headway.events import Recorder
 from headway.plan import hardware
 from headway.report import reporting
@@ -44,7 +44,8 @@ def train(config: Config, tell: Tell, started: float | None = None, own: Own = N
             processes.barrier()
         events = Recorder(folder.events, jax.process_index())
         with events.job(started), recording_compilations(events):
-            return _train(config, folder, events, tell if processes.is_leader() else _silent, started, own)
+            say = tell if processes.is_leader() else tell_nobody
+            return _train(config, folder, events, say, started, own)
 
 
 def _train(
@@ -114,7 +115,3 @@ def _leave_finished(folder: RunFolder, tell: Tell) -> Outcome:
     tell(f"{folder.path} has finished, at step {last}.{remedy}")
     announcing.ending(folder, None, tell)
     return folder.outcome(last)
-
-
-def _silent(_: str) -> None:
-    """The leader speaks for all."""

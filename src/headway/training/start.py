@@ -7,7 +7,7 @@ import jax
 from headway import interpreter
 from headway.checkpoint.best import STANDING, Standing
 from headway.checkpoint.catalogue import Tier
-from headway.errors import HeadwayError, Tell
+from headway.errors import HeadwayError, Tell, tell_nobody
 from headway.events import Recorder
 from headway.plan import hardware
 from headway.step.state import Arrays, State
@@ -194,7 +194,7 @@ class Start:
             return []
 
         def load() -> Arrays:
-            return first_weights(self.job, self.fixed, self.inputs, lambda text: None) | self.fixed
+            return first_weights(self.job, self.fixed, self.inputs, tell_nobody) | self.fixed
 
         with self.events.phase("preparation"):
             reference = Reference(
